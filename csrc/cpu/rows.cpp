@@ -1,0 +1,203 @@
+// The six row kernels, put together from the sort, the walk and the slab moves.
+#include "core/entry.h"
+#include "cpu/parallel.h"
+#include "cpu/slab.h"
+#include "cpu/sort_row.h"
+#include "cpu/walk.h"
+
+namespace oc::OC_TARGET {
+namespace {
+
+// One thread's buffers. Constructing it touches none of them, so it also measures the scratch.
+template <class L>
+class Worker {
+  using T = typename L::T;
+  static constexpr int kRows = L::kRows;
+
+ public:
+  Worker(Arena& arena, const RowArgs& args)
+      : args_(args),
+        slabs_(arena, args),
+        fused_(args.kernel >= RowKernel::kOrderPreserving),
+        sorter_(arena, sorts() ? args.width : 1),
+        by_class_(slabs_.template take<T>(arena)),
+        y_(slabs_.template take<T>(arena)),
+        order_(slabs_.template take<int32_t>(arena)) {
+    if (!args.m.data) return;
+    m_ = slabs_.template take<T>(arena);
+    by_rank_ = slabs_.template take<T>(arena);
+    if (args.shared_m && args.grad_m.data) sums_ = arena.take<double>(slabs_.size());
+  }
+
+  void run(int64_t first, int64_t end) {
+    if (sums_) memset(sums_, 0, slabs_.size() * sizeof(double));
+    for (int64_t slab = first; slab < end; ++slab) {
+      slabs_.seek(slab);
+      if (m_ && (slab == first || !args_.shared_m)) read_m();
+      if (args_.kernel == RowKernel::kSort) {
+        sort();
+        slabs_.write(args_.out, y_);
+        slabs_.write(args_.order, order_);
+      } else if (args_.kernel == RowKernel::kSortBackward) {
+        slabs_.read(args_.grad, y_);
+        read_order();
+        unsort(y_, Lanes{});
+      } else {
+        args_.grad.data ? backward() : forward();
+      }
+    }
+  }
+
+  void add_sums(const Worker& other) {
+    for (int i = 0; i < slabs_.size(); ++i) sums_[i] += other.sums_[i];
+  }
+
+  void write_sums() const {
+    visit<T>(args_.grad_m, [&](auto* grad_m) {
+      for (int position = 0; position < args_.width; ++position) {
+        double sum = 0;
+        for (int lane = 0; lane < kRows; ++lane) sum += sums_[position * kRows + lane];
+        put(grad_m + m_index_at(args_.formula, args_.width, position), sum);
+      }
+    });
+  }
+
+ private:
+  using Lanes = Bits<Vec<T>>;
+
+  bool sorts() const {
+    return args_.kernel == RowKernel::kSort || args_.kernel == RowKernel::kOrderPreserving;
+  }
+
+  void sort() {
+    slabs_.read(args_.x, by_class_);
+    sorter_(by_class_, y_, order_);
+    slabs_.pad(y_, -kInfinity<T>);
+    slabs_.pad_order(order_);
+  }
+
+  void read_order() {
+    fused_ ? slabs_.template transfer_saved_order<false>(order_) : slabs_.read(args_.order, order_);
+    slabs_.bound_order(order_, y_);
+  }
+
+  // For the top anchor, walk order is m with its last entry moved to the front.
+  void read_m() {
+    if (args_.formula.bottom) {
+      slabs_.read(args_.m, m_);
+      slabs_.reverse(m_);
+    } else {
+      slabs_.read(args_.m, m_ + kRows);
+      memcpy(m_, m_ + args_.width * kRows, kRows * sizeof(T));
+    }
+  }
+
+  void write_grad_m(T* grad_m) {
+    if (sums_) {
+      for (int i = 0, size = slabs_.size(); i < size; ++i) sums_[i] += grad_m[i];
+    } else if (args_.formula.bottom) {
+      slabs_.reverse(grad_m);
+      slabs_.write(args_.grad_m, grad_m);
+    } else {
+      memcpy(grad_m + args_.width * kRows, grad_m, kRows * sizeof(T));
+      slabs_.write(args_.grad_m, grad_m + kRows);
+    }
+  }
+
+  void to_walk_order() {
+    if (args_.formula.bottom) {
+      slabs_.reverse(y_);
+      slabs_.reverse(order_);
+    }
+    memcpy(y_ - kRows, y_, kRows * sizeof(T));
+  }
+
+  void write_out(T* slab, Lanes spoiled) {
+    if (any(spoiled)) slabs_.fill_rows(slab, spoiled, kNaN<T>);
+    slabs_.write(args_.out, slab);
+  }
+
+  void unsort(const T* by_rank, Lanes spoiled) {
+    // An order from outside may leave classes out, and they must not show stale scratch.
+    if (!fused_) slabs_.fill(by_class_, kNaN<T>);
+    slabs_.scatter(by_rank, order_, by_class_);
+    write_out(by_class_, spoiled);
+  }
+
+  void read_sorted() {
+    slabs_.read(args_.x, fused_ ? by_class_ : y_, -kInfinity<T>);
+    read_order();
+    if (fused_) slabs_.gather(by_class_, order_, y_);
+  }
+
+  void forward() {
+    fused_ ? sort() : read_sorted();
+    if (fused_ && args_.order.data) slabs_.template transfer_saved_order<true>(order_);
+    to_walk_order();
+    unsort(by_rank_, walk_forward<L>(args_.formula, slabs_.size(), y_, m_, by_rank_));
+  }
+
+  void backward() {
+    read_sorted();
+    to_walk_order();
+    slabs_.read(args_.grad, by_class_);
+    slabs_.gather(by_class_, order_, by_rank_);
+
+    T* const grad_m = by_class_;
+    const Lanes spoiled = walk_backward<L>(args_.formula, slabs_.size(), y_, m_, by_rank_, grad_m);
+    if (args_.grad_m.data) {
+      if (any(spoiled)) slabs_.fill_rows(grad_m, spoiled, 0);
+      write_grad_m(grad_m);
+    }
+    if (!args_.out.data) return;
+    if (fused_) return unsort(by_rank_, spoiled);
+    if (args_.formula.bottom) slabs_.reverse(by_rank_);
+    write_out(by_rank_, spoiled);
+  }
+
+  const RowArgs& args_;
+  Slabs<L> slabs_;
+  bool fused_;
+  Sorter<L> sorter_;
+  T *by_class_, *y_;
+  int32_t* order_;
+  T *m_ = nullptr, *by_rank_ = nullptr;
+  double* sums_ = nullptr;  // this worker's part of a shared m's gradient
+};
+
+template <class L>
+size_t run(const RowArgs& args, const Launch& launch) {
+  const int64_t slabs = ceil_div<int64_t>(args.rows(), L::kRows);
+  const int workers = count_workers(launch, slabs, args.rows() * args.width);
+  Arena measure(nullptr);
+  Worker<L>(measure, args);
+  const size_t each = measure.used(), needed = each * workers;
+  if (needed > launch.scratch_bytes) return needed;
+
+  const auto worker = [&](int index) {
+    Arena arena(static_cast<char*>(launch.scratch) + index * each);
+    return Worker<L>(arena, args);
+  };
+  share_out(workers, slabs, [&](int i, int64_t first, int64_t end) { worker(i).run(first, end); });
+  if (args.shared_m && args.grad_m.data) {
+    Worker<L> total = worker(0);
+    for (int i = 1; i < workers; ++i) total.add_sums(worker(i));
+    total.write_sums();
+  }
+  return needed;
+}
+
+template <class T>
+size_t choose_layout(const RowArgs& args, const Launch& launch) {
+  const bool tile = args.width <= (args.classes_last ? kTileWidth : kStridedTileWidth);
+  return tile ? run<Tile<T>>(args, launch) : run<Row<T>>(args, launch);
+}
+
+}  // namespace
+
+size_t run_rows(const RowArgs& args, const Launch& launch) {
+  return args.is_double() ? choose_layout<double>(args, launch)
+                          : choose_layout<float>(args, launch);
+}
+
+}  // namespace oc::OC_TARGET

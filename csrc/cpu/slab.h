@@ -1,0 +1,204 @@
+// Moving rows between tensors of any strides and type and a kernel's slabs.
+#pragma once
+
+#include "core/arena.h"
+#include "core/half.h"
+#include "cpu/layout.h"
+
+namespace oc::OC_TARGET {
+
+// Copies between a tensor and a dense buffer, in the direction that kWrite names.
+template <bool kWrite, class Stored, class E>
+OC_INLINE void copy_run(Stored* __restrict tensor, int64_t stride, E* __restrict dense, int count) {
+  const auto copy = [&](int64_t step) {
+    for (int i = 0; i < count; ++i) {
+      kWrite ? put(tensor + i * step, dense[i]) : put(dense + i, tensor[i * step]);
+    }
+  };
+  stride == 1 ? copy(1) : copy(stride);
+}
+
+// One worker's current rows, and what it can do with slabs of them.
+template <class L>
+class Slabs {
+  using T = typename L::T;
+  using V = typename L::V;
+  using Index = typename L::Index;
+  static constexpr int kRows = L::kRows, kStep = kLanes<T>;
+
+ public:
+  Slabs(Arena& arena, const RowArgs& args)
+      : args_(args), width_(args.width), size_(ceil_div(width_ * kRows, kStep) * kStep) {
+    if (kRows > 1) staging_ = arena.take<T>(capacity());
+  }
+
+  // Elements in a slab, in whole vectors. A Row ends in up to a vector of padding.
+  int size() const { return size_; }
+
+  // A new slab, with a vector of room before it and a square of vectors after it.
+  template <class E>
+  E* take(Arena& arena) const {
+    arena.take<E>(kStep);
+    return arena.take<E>(capacity());
+  }
+
+  void seek(int64_t slab) {
+    first_ = slab * kRows;
+    rows_ = static_cast<int>(lesser<int64_t>(kRows, args_.rows() - first_));
+  }
+
+  // Lanes past the last row read as zero, and a Row's padding as `padding`.
+  template <class E>
+  void read(const View& view, E* slab, E padding = 0) const {
+    visit<E>(view, [&](auto* data) { transfer<false>(view, data, slab); });
+    pad(slab, padding);
+  }
+
+  template <class E>
+  void write(const View& view, E* slab) const {
+    visit<E>(view, [&](auto* data) { transfer<true>(view, data, slab); });
+  }
+
+  template <class E>
+  void pad(E* slab, E padding) const {
+    if (kRows == 1) store(slab + width_, splat<Vec<E, kStep>>(padding));
+  }
+
+  // A Row's padding keeps its place under any order.
+  void pad_order(int32_t* order) const {
+    if (kRows == 1) store(order + width_, iota<Index>() + width_);
+  }
+
+  // The saved order is the slab itself, narrowed, so it costs no transpose in either direction.
+  template <bool kWrite>
+  void transfer_saved_order(int32_t* order) const {
+    if (!kWrite && rows_ < kRows) memset(order, 0, size_ * sizeof(int32_t));
+    visit_saved_order(args_.order, [&](auto* data) {
+      data += first_ * width_;
+      if (rows_ == kRows) return copy_run<kWrite>(data, 1, order, width_ * kRows);
+      for (int i = 0; i < width_; ++i) {
+        copy_run<kWrite>(data + i * rows_, 1, order + i * kRows, rows_);
+      }
+    });
+  }
+
+  // Forces an order from outside into range, and writes NaN into `spoiled` where it was not.
+  void bound_order(int32_t* order, T* spoiled) const {
+    const uint32_t width = width_;
+    uint32_t highest = 0;
+    for (uint32_t i = 0; i < width * kRows; ++i) highest = greater<uint32_t>(highest, order[i]);
+    for (uint32_t i = 0; highest >= width && i < width * kRows; ++i) {
+      if (static_cast<uint32_t>(order[i]) < width) continue;
+      order[i] = 0;
+      spoiled[i] = kNaN<T>;
+    }
+    pad_order(order);
+  }
+
+  void gather(const T* from, const int32_t* order, T* to) const {
+    for (int i = 0, size = size_; i < size; i += kStep) {
+      store(to + i, OC_TARGET::gather(from, L::locate(load<Index>(order + i))));
+    }
+  }
+
+  void scatter(const T* __restrict from, const int32_t* __restrict order, T* __restrict to) const {
+    for (int i = 0, size = size_; i < size; i += kStep) {
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kStep; ++lane) {
+        to[order[i + lane] * kRows + lane % kRows] = from[i + lane];
+      }
+    }
+  }
+
+  void fill(T* slab, T value) const {
+    for (int i = 0, size = size_; i < size; i += kStep) store(slab + i, splat<V>(value));
+  }
+
+  // Sets the rows whose lanes are true in `which`.
+  void fill_rows(T* slab, Bits<V> which, T value) const {
+    for (int i = 0, size = size_; i < size; i += kStep) {
+      store(slab + i, which ? splat<V>(value) : load<V>(slab + i));
+    }
+  }
+
+  template <class E>
+  void reverse(E* slab) const {
+    struct Class {
+      E lanes[kRows];
+    };
+    for (int front = 0, back = width_ - 1; front < back; ++front, --back) {
+      const Class held = load<Class>(slab + front * kRows);
+      store(slab + front * kRows, load<Class>(slab + back * kRows));
+      store(slab + back * kRows, held);
+    }
+  }
+
+ private:
+  size_t capacity() const { return size_ + (kRows + 1) * kStep; }
+
+  template <bool kWrite, class Stored, class E>
+  void transfer(const View& view, Stored* data, E* slab) const {
+    const int width = width_, rows = rows_;
+    const int64_t inner = args_.inner, stride = view.class_stride;
+    Stored* const first = data + args_.offset(view, first_);
+    if constexpr (kRows == 1) {
+      copy_run<kWrite>(first, stride, slab, width);
+    } else if (rows == kRows && view.inner_stride == 1 && first_ % inner + kRows <= inner) {
+      // The tensor has rows side by side already. One stream a class is more than the hardware
+      // prefetcher follows.
+      for (int i = 0; i < width; ++i) {
+        const uintptr_t ahead = reinterpret_cast<uintptr_t>(first + i * stride) + 128;
+        __builtin_prefetch(reinterpret_cast<void*>(ahead), kWrite, 2);
+        copy_run<kWrite>(first + i * stride, 1, slab + i * kRows, kRows);
+      }
+    } else {
+      E* const staging = reinterpret_cast<E*>(staging_);
+      if (kWrite) transpose_out(slab, staging);
+      if (inner == 1 && stride == 1 && view.outer_stride == width) {
+        copy_run<kWrite>(first, 1, staging, rows * width);
+      } else {
+        for (int r = 0; r < rows; ++r) {
+          copy_run<kWrite>(data + args_.offset(view, first_ + r), stride, staging + r * width,
+                           width);
+        }
+      }
+      if (!kWrite) {
+        if (rows < kRows) memset(staging + rows * width, 0, (kRows - rows) * width * sizeof(E));
+        transpose_in(staging, slab);
+      }
+    }
+  }
+
+  template <class E>
+  static void transpose_square(const E* from, int from_pitch, E* to, int to_pitch) {
+    Vec<E, kRows> square[kRows];
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows; ++i) square[i] = load<Vec<E, kRows>>(from + i * from_pitch);
+    transpose(square);
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows; ++i) store(to + i * to_pitch, square[i]);
+  }
+
+  template <class E>
+  void transpose_in(const E* rows, E* slab) const {
+    for (int i = 0; i < width_; i += kRows) {
+      transpose_square(rows + i, width_, slab + i * kRows, kRows);
+    }
+  }
+
+  // The last square spills into the start of each next row, so it goes first and is overwritten.
+  template <class E>
+  void transpose_out(const E* slab, E* rows) const {
+    for (int i = (width_ - 1) / kRows * kRows; i >= 0; i -= kRows) {
+      transpose_square(slab + i * kRows, kRows, rows + i, width_);
+    }
+  }
+
+  const RowArgs& args_;
+  int width_, size_;
+  T* staging_ = nullptr;
+  int64_t first_ = 0;
+  int rows_ = 0;
+};
+
+}  // namespace oc::OC_TARGET

@@ -1,0 +1,76 @@
+// A stable, descending sort of one row in each lane.
+#pragma once
+
+#include "core/arena.h"
+#include "core/keys.h"
+#include "cpu/layout.h"
+#include "cpu/network.h"
+
+namespace oc::OC_TARGET {
+
+// Whether b belongs strictly before a. NaN comes first.
+template <class V>
+OC_INLINE auto out_of_order(V a, V b) {
+  return (!(b <= a)) & (a == a);
+}
+
+template <class Layout>
+class Sorter;
+
+template <class T>
+class Sorter<Tile<T>> {
+  using L = Tile<T>;
+  using V = typename L::V;
+  using Index = typename L::Index;
+  using Word = Vec<float, L::kRows>;
+
+ public:
+  Sorter(Arena& arena, int width)
+      : width_(width), index_bits_(ceil_log2(width)), words_(arena.take<Word>(1 << index_bits_)) {}
+
+  void operator()(const T* x, T* sorted, int32_t* order) {
+    const int width = width_, count = 1 << index_bits_;
+    Word* const words = words_;
+
+    // A word is the top of the key with the class below it, so equal logits keep their order.
+    for (int i = 0; i < width; ++i) {
+      const Index key = sort_key(cast<float>(load<V>(x + i * L::kRows))) >> (32 - kWordBits);
+      words[i] = bit_cast<Word>(((key & -count) | i) + (kFirstWord + (1 << (kWordBits - 1))));
+    }
+    for (int i = width; i < count; ++i) words[i] = splat<Word>(kPaddingWord);
+    sort_lanes(words, count);
+
+    // Logits that differ only in the bits that the word dropped may be swapped: insert them.
+    V last = splat<V>(kNaN<T>);
+    for (int i = 0; i < width; ++i) {
+      const Index index = bit_cast<Index>(words[i]) & (count - 1);
+      const V y = gather(x, L::locate(index));
+      store(order + i * L::kRows, index);
+      store(sorted + i * L::kRows, y);
+      last = any(out_of_order(last, y)) ? insert(sorted, order, i) : y;
+    }
+  }
+
+ private:
+  // Moves entry `last` up to its place in each lane, and returns what then stands at `last`.
+  static V insert(T* sorted, int32_t* order, int last) {
+    for (int at = last * L::kRows; at > 0; at -= L::kRows) {
+      const int above = at - L::kRows;
+      const V a = load<V>(sorted + above), b = load<V>(sorted + at);
+      const auto swap = out_of_order(a, b);
+      if (!any(swap)) break;
+      const Index i = load<Index>(order + above), j = load<Index>(order + at);
+      const Index swap_index = cast<int32_t>(swap);
+      store(sorted + above, swap ? b : a);
+      store(sorted + at, swap ? a : b);
+      store(order + above, swap_index ? j : i);
+      store(order + at, swap_index ? i : j);
+    }
+    return load<V>(sorted + last * L::kRows);
+  }
+
+  int width_, index_bits_;
+  Word* words_;
+};
+
+}  // namespace oc::OC_TARGET

@@ -1,0 +1,20 @@
+// Where the CPU kernels change design. The designs go by width and layout alone, so a row's bits
+// do not depend on its batch. tests/samples.py lists widths on both sides of each limit.
+#pragma once
+
+namespace oc {
+
+// The widest rows that go one to a lane. When classes are not the last axis, neighbouring rows are
+// neighbours in memory, and a tile pays for longer.
+constexpr int kTileWidth = 128;
+constexpr int kStridedTileWidth = 1024;
+
+// The widest row that one sorting network takes. Wider rows are dealt into buckets first.
+constexpr int kNetworkWidth = 4096;
+constexpr int kMeanBucket = 192;
+constexpr int kMaxBuckets = 2048;
+
+// Elements that make another thread worth waking.
+constexpr int kElementsPerThread = 8192;
+
+}  // namespace oc

@@ -1,0 +1,9 @@
+"""Fast, exact, order-preserving calibration for PyTorch."""
+
+from order_calib import reference
+from order_calib.backends import backend
+from order_calib.ops.cumsum_unsort import cumsum_unsort
+from order_calib.ops.order_preserving import order_preserving
+from order_calib.ops.sort import sort
+
+__all__ = ["backend", "cumsum_unsort", "order_preserving", "reference", "sort"]

@@ -1,0 +1,6 @@
+from typing import Any
+
+class Kernels:
+    def rows(self, *args: Any) -> int: ...
+
+def cpu_backends() -> list[tuple[str, Kernels]]: ...

@@ -1,0 +1,117 @@
+"""Chooses what runs a tensor, and is the only importer of the native module."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ENVIRONMENT_VARIABLE = "ORDER_CALIB_BACKEND"
+
+# The order matches DType in csrc/core/args.h.
+_DTYPES = (
+    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
+    *(torch.uint8, torch.int16, torch.int32, torch.int64),
+)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A set of native kernels, or the reference, which has none."""
+
+    name: str
+    kernels: Any = None
+    device_type: str = "cpu"
+
+    def launch(self, entry: str, device: torch.device, *args: Any) -> None:
+        """Runs one of the kernels' entry points, with the scratch that it asks for."""
+        run = getattr(self.kernels, entry)
+        place = (torch.get_num_threads(), 0, 0)
+        needed = run((*place, 0, 0), *args)
+        if needed:
+            scratch = torch.empty(needed, dtype=torch.uint8, device=device)
+            run((*place, scratch.data_ptr(), needed), *args)
+
+
+REFERENCE = Backend("reference")
+
+_chosen: dict[torch.device, Backend] = {}
+_forced: Backend | None = None
+
+
+def _import_native() -> Any:
+    from order_calib import _native
+
+    return _native
+
+
+@functools.cache
+def _native_module() -> Any:
+    try:
+        return _import_native()
+    except ImportError as error:
+        warnings.warn(
+            f"order_calib has no native kernels ({error}), so it runs on the slower plain-PyTorch "
+            "reference. To build them, install GCC or Clang and reinstall the package.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+
+
+def available() -> list[Backend]:
+    """Every backend that can run here, the fastest for each device first."""
+    native = _native_module()
+    found = [Backend(*named) for named in native.cpu_backends()] if native else []
+    return [*found, REFERENCE]
+
+
+def _choose(device: torch.device) -> Backend:
+    name = os.environ.get(ENVIRONMENT_VARIABLE)
+    if name == REFERENCE.name:
+        return REFERENCE
+    backends = available()
+    names = [backend.name for backend in backends]
+    if name and name not in names:
+        raise ValueError(
+            f"{ENVIRONMENT_VARIABLE} must name a backend that can run here "
+            f"({', '.join(names)}), and it is {name!r}."
+        )
+    fitting = [backend for backend in backends if backend.device_type == device.type]
+    return next((b for b in fitting if b.name == name), fitting[0] if fitting else REFERENCE)
+
+
+def select(device: torch.device) -> Backend:
+    """The backend for tensors on `device`."""
+    if _forced is not None and (_forced is REFERENCE or _forced.device_type == device.type):
+        return _forced
+    if device not in _chosen:
+        _chosen[device] = _choose(device)
+    return _chosen[device]
+
+
+@contextlib.contextmanager
+def use(backend: Backend) -> Iterator[None]:
+    """Forces one of `available()` in every thread, to compare backends.
+
+    Run a backward pass under the same backend as its forward pass.
+    """
+    global _forced
+    previous, _forced = _forced, backend
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def backend(x: Tensor) -> str:
+    """The name of what runs `x`: "cuda", "cpu-avx512", "cpu-avx2", "cpu" or "reference"."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch.Tensor, and it is a {type(x).__name__}.")
+    return select(x.device).name

@@ -1,0 +1,125 @@
+"""Argument checks that the ops and their reference twins share. None of them reads a value."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+MAX_CLASSES = 2**24
+FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+Gate = str | Callable[[Tensor], Tensor]
+
+
+def result_type(x: Tensor) -> torch.dtype:
+    """The type that results for `x` have, and that they are computed in."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def check_tensor(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, and it is a {type(value).__name__}. "
+            "Convert it with torch.as_tensor."
+        )
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor, and it is {kind}.")
+
+
+def check_floats(name: str, value: Tensor) -> None:
+    check_tensor(name, value)
+    if value.dtype not in FLOAT_TYPES:
+        raise TypeError(
+            f"{name} must be float32, float64, float16 or bfloat16, and it is {value.dtype}. "
+            "Convert it with .float()."
+        )
+
+
+def check_same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(
+            f"{name} must be on the same device as {other_name}: {other_name} is on "
+            f"{other.device} and {name} is on {value.device}. Move it with .to()."
+        )
+
+
+def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, and it is {value!r}.")
+
+
+def check_count(name: str, value: int, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, and it is {value!r}.")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, and it is {value}.")
+
+
+def check_rows(name: str, x: Tensor, dim: int) -> int:
+    """Checks a tensor of logits, and returns `dim` as a non-negative axis."""
+    check_floats(name, x)
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(f"dim must be an int, and it is {dim!r}.")
+    if not -x.ndim <= dim < x.ndim:
+        raise ValueError(
+            f"dim must name an axis of {name}: {name} is {tuple(x.shape)} and dim is {dim}."
+        )
+    dim = int(dim) % x.ndim
+    if not 1 <= x.shape[dim] <= MAX_CLASSES:
+        raise ValueError(
+            f"A row holds from 1 to {MAX_CLASSES} classes: {name} is {tuple(x.shape)} and dim is "
+            f"{dim}. Check that dim names the axis of classes."
+        )
+    return dim
+
+
+def check_indices(values: Tensor, indices: Tensor) -> None:
+    check_tensor("indices", indices)
+    if indices.dtype != torch.int64:
+        raise TypeError(f"indices must be int64, as sort returns them, and is {indices.dtype}.")
+    if indices.shape != values.shape:
+        raise ValueError(
+            f"indices must have the shape of values: values is {tuple(values.shape)} and indices "
+            f"is {tuple(indices.shape)}. Pass both results of sort."
+        )
+    check_same_device("indices", indices, "values", values)
+
+
+def check_formula(gate: Gate, activation: str | None, anchor: str) -> None:
+    if not callable(gate):
+        check_choice("gate", gate, ("abs", "square"))
+    check_choice("activation", activation, (None, "softplus"))
+    check_choice("anchor", anchor, ("top", "bottom"))
+
+
+def prepare_m(name: str, x: Tensor, m: Tensor, dim: int) -> Tensor:
+    """Checks `m`, and returns it with the axes of `x`, in float64 exactly when `x` is."""
+    check_floats("m", m)
+    check_same_device("m", m, name, x)
+    if m.shape != x.shape:
+        _check_m_shape(name, x, m, dim)
+        if m.ndim != x.ndim:
+            m = m.view([m.shape[0] if axis == dim else 1 for axis in range(x.ndim)])
+    if x.dtype == torch.float64:
+        return m.double()
+    if m.dtype == torch.float64:
+        # A finite slope must stay finite.
+        largest = torch.finfo(torch.float32).max
+        return torch.where(m.isinf(), m, m.clamp(-largest, largest)).float()
+    return m
+
+
+def _check_m_shape(name: str, x: Tensor, m: Tensor, dim: int) -> None:
+    def received() -> str:
+        return f"{name} is {tuple(x.shape)} and m is {tuple(m.shape)}."
+
+    if m.ndim not in (1, x.ndim):
+        raise ValueError(f"m needs one axis or as many as {name}: {received()}")
+    if m.shape[0 if m.ndim == 1 else dim] != x.shape[dim]:
+        raise ValueError(
+            f"m needs one entry for each class along dim: {received()}\n"
+            "The last entry of m is the offset; append a zero if you have none."
+        )
+    if m.ndim > 1 and any(a != b and a != 1 for a, b in zip(m.shape, x.shape, strict=True)):
+        raise ValueError(f"Each other axis of m must match {name} or have size 1: {received()}")

@@ -1,0 +1,1 @@
+"""The differentiable ops, one a file, over the dispatcher that they share."""

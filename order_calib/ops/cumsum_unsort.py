@@ -1,0 +1,72 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from order_calib import checks, reference
+from order_calib.backends import Backend
+from order_calib.ops import rows
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+
+
+def cumsum_unsort(
+    values: Tensor,
+    indices: Tensor,
+    m: Tensor,
+    *,
+    dim: int = -1,
+    gate: checks.Gate = "abs",
+    activation: str | None = None,
+    anchor: str = "top",
+) -> Tensor:
+    """The second half of `order_preserving`, for an `m` that depends on the sorted row.
+
+    `values` and `indices` are the results of `sort`. An index out of range makes its row NaN.
+
+    >>> import torch, order_calib as oc
+    >>> values, indices = oc.sort(torch.tensor([1.0, 4.0, 2.0]))
+    >>> cumsum_unsort(values, indices, m=values)
+    tensor([-9.,  1., -7.])
+    """
+    if callable(gate):
+        return reference.cumsum_unsort(
+            values, indices, m, dim=dim, gate=gate, activation=activation, anchor=anchor
+        )
+    dim = checks.check_rows("values", values, dim)
+    checks.check_indices(values, indices)
+    checks.check_formula(gate, activation, anchor)
+    inputs = values, indices, checks.prepare_m("values", values, m, dim)
+    return dispatch(CUMSUM_UNSORT, inputs, rows.pack_options(dim, gate, activation, anchor))[0]
+
+
+class CumsumUnsort(Op):
+    name = "cumsum_unsort"
+
+    def forward(
+        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+    ) -> Tensors:
+        values, indices, m = inputs
+        out = values.new_empty(values.shape, dtype=checks.result_type(values))
+        kernel = rows.Kernel.CUMSUM_UNSORT
+        rows.launch(backend, kernel, options, x=values, m=m, order=indices, out=out)
+        return (out,)
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        values, indices, m = saved
+        kernel = rows.Kernel.CUMSUM_UNSORT_BACKWARD
+        grad_values, grad_m = rows.launch_backward(
+            backend, kernel, options, wanted[::2], grad=grad, x=values, m=m, order=indices
+        )
+        return grad_values, None, grad_m
+
+    def reference(self, inputs: Tensors, options: Options) -> Tensors:
+        return (reference.cumsum_unsort(*inputs, **rows.unpack_options(options)),)
+
+
+CUMSUM_UNSORT = CumsumUnsort()

@@ -1,0 +1,65 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from order_calib import checks, reference
+from order_calib.backends import Backend
+from order_calib.ops import rows
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+
+
+def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:
+    """Sorts each row, descending and stable, and returns the values and their int64 indices.
+
+    The order is that of `torch.sort(x, descending=True, stable=True)`: the zeros tie, and NaN comes
+    first. Half types give float32 values.
+
+    >>> sort(torch.tensor([1.0, 4.0, 1.0]))
+    (tensor([4., 1., 1.]), tensor([1, 0, 2]))
+    """
+    dim = checks.check_rows("x", x, dim)
+    values, indices = dispatch(SORT, (x,), (dim, 0, 0, 0))
+    return values, indices
+
+
+class Sort(Op):
+    name = "sort"
+
+    def forward(
+        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+    ) -> Tensors:
+        (x,) = inputs
+        values = x.new_empty(x.shape, dtype=checks.result_type(x))
+        indices = x.new_empty(x.shape, dtype=torch.int64)
+        rows.launch(backend, rows.Kernel.SORT, options, x=x, order=indices, out=values)
+        return values, indices
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        # The gradient needs only the type of x.
+        return outputs[1], inputs[0].new_empty(0)
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        indices, like_x = saved
+        out = like_x.new_empty(grad.shape)
+        rows.launch(backend, rows.Kernel.SORT_BACKWARD, options, order=indices, grad=grad, out=out)
+        return (out,)
+
+    def reference(self, inputs: Tensors, options: Options) -> Tensors:
+        return reference.sort(inputs[0], dim=options[0])
+
+    def reference_backward(
+        self, grad: Tensor, saved: Tensors, options: Options, wanted: Sequence[bool]
+    ) -> Gradients:
+        indices, like_x = saved
+        return (torch.zeros_like(grad).scatter(options[0], indices, grad).to(like_x.dtype),)
+
+
+SORT = Sort()

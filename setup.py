@@ -1,0 +1,66 @@
+"""Builds the native kernels with CMake and Ninja, or leaves them out if nothing can compile."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+
+# What the kernels need of a toolchain, and nothing of ours: if this compiles and our sources do
+# not, the fault is ours and the install must fail.
+PROBE = """
+#include <Python.h>
+#include <optional>
+typedef float Floats __attribute__((vector_size(16)));
+typedef int Ints __attribute__((vector_size(16)));
+std::optional<Ints> probe(Floats a, Floats b) {
+  return __builtin_convertvector(a < b ? a : b, Ints);
+}
+"""
+
+
+def has_compiler() -> bool:
+    if sys.platform == "win32":
+        return False
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    flags = ["-std=c++17", "-fsyntax-only", "-I", sysconfig.get_path("include"), "-x", "c++", "-"]
+    try:
+        probe = subprocess.run(compiler + flags, input=PROBE.encode(), capture_output=True)
+    except OSError:
+        return False
+    return probe.returncode == 0
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        import pybind11
+
+        build = Path(os.environ.get("ORDER_CALIB_BUILD_DIR", self.build_temp)).resolve()
+        target = Path(self.get_ext_fullpath(ext.name))
+        configure = ["cmake", "-S", str(ROOT), "-B", str(build), "-G", "Ninja"]
+        options = [
+            "-DCMAKE_BUILD_TYPE=Release",
+            # Named outright: CMake's cache may hold the one of an earlier isolated build.
+            f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+        ]
+        subprocess.run(configure + options, check=True)
+        subprocess.run(["cmake", "--build", str(build)], check=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(build / target.name), str(target))
+
+
+if has_compiler():
+    setup(ext_modules=[Extension("order_calib._native", [])], cmdclass={"build_ext": CMakeBuild})
+else:
+    print("order_calib: no usable C++ compiler; installing without kernels", file=sys.stderr)
+    setup()

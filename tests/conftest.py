@@ -1,0 +1,70 @@
+import importlib.machinery
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+
+from order_calib import backends
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernels", help="test the native module in this build folder, and no other")
+    parser.addoption("--backend", help="test only the backend of this name")
+
+
+def load_backends(folder):
+    (path,) = Path(folder).glob(f"_native{importlib.machinery.EXTENSION_SUFFIXES[0]}")
+    spec = importlib.util.spec_from_file_location(f"{path.parent.name}._native", path)
+    module = importlib.util.module_from_spec(spec)
+    return [backends.Backend(*named) for named in module.cpu_backends()]
+
+
+def pytest_configure(config):
+    folder, name = config.getoption("--kernels"), config.getoption("--backend")
+    found = load_backends(folder) if folder else backends.available()
+    config.backends = [b for b in found if name in (None, b.name)]
+    if not config.backends:
+        raise pytest.UsageError(f"No backend is named {name}.")
+
+
+def pytest_generate_tests(metafunc):
+    every = metafunc.config.backends
+    native = [b for b in every if b is not backends.REFERENCE]
+    for fixture, chosen in [("backend", every), ("native", native)]:
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, chosen, ids=[b.name for b in chosen], indirect=True)
+
+
+def running_on(chosen):
+    """Forces a backend, and makes new tensors on its device."""
+    device = None if chosen.device_type == "cpu" else chosen.device_type
+    torch.set_default_device(device)
+    with backends.use(chosen):
+        yield chosen
+    torch.set_default_device(None)
+
+
+@pytest.fixture
+def backend(request):
+    """Each backend in turn, the reference included."""
+    yield from running_on(request.param)
+
+
+@pytest.fixture
+def native(request):
+    """Each backend that has kernels."""
+    yield from running_on(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads():
+    """Sets the thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
