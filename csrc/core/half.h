@@ -17,6 +17,12 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+OC_INLINE int element_size(DType dtype) {
+  if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kUInt8 ? 1 : 2;
+}
+
 OC_INLINE float decode(BFloat16 h) { return bit_cast<float>(uint32_t{h.bits} << 16); }
 
 OC_INLINE float decode(Float16 h) {

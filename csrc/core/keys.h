@@ -35,6 +35,12 @@ OC_INLINE Bits<V> ladder_key(V v) {
   return bit_cast<K>(v) < 0 ? -rung : rung;
 }
 
+// The value of v's own rung.
+template <class V>
+OC_INLINE V on_ladder(V v) {
+  return magnitude_bits(v) > kDenormals<V> ? v : V{};
+}
+
 // Keys below the rung of -inf give -inf.
 template <class V>
 OC_INLINE V from_ladder_key(Bits<V> key) {

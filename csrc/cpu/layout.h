@@ -19,9 +19,6 @@ struct Tile {
   // Rows in a slab, and so the distance between neighbouring classes.
   static constexpr int kRows = kLanes<T>;
 
-  // Where each lane finds the class that `index` names.
-  static OC_INLINE Index locate(Index index) { return index * kRows + iota<Index>(); }
-
   template <Direction, class U, class Op>
   static OC_INLINE U scan(U v, Op, Lane<U>) {
     return v;
@@ -37,7 +34,8 @@ struct Tile {
     return v;
   }
 
-  // Each lane's next class, given this vector and the one after it.
+  // Each lane's neighbouring class, given this vector and the one before or after it.
+  static OC_INLINE V previous(V before, V) { return before; }
   static OC_INLINE V next(V, V after) { return after; }
 };
 
@@ -47,8 +45,6 @@ struct Row {
   using V = Vec<T>;
   using Index = Vec<int32_t, kLanes<T>>;
   static constexpr int kRows = 1;
-
-  static OC_INLINE Index locate(Index index) { return index; }
 
   // An inclusive scan over the part of the row that v holds.
   template <Direction kDirection, int kDistance = 1, class U, class Op>
@@ -75,6 +71,7 @@ struct Row {
     return reduce(v, op);
   }
 
+  static OC_INLINE V previous(V before, V v) { return shuffle<Window<kLanes<T> - 1>>(before, v); }
   static OC_INLINE V next(V v, V after) { return shuffle<Window<1>>(v, after); }
 };
 

@@ -71,7 +71,7 @@ class Worker {
 
   void sort() {
     slabs_.read(args_.x, by_class_);
-    sorter_(by_class_, y_, order_);
+    sorter_(by_class_, y_, order_, slabs_.ahead(args_.m));
     slabs_.pad(y_, -kInfinity<T>);
     slabs_.pad_order(order_);
   }
@@ -109,7 +109,6 @@ class Worker {
       slabs_.reverse(y_);
       slabs_.reverse(order_);
     }
-    memcpy(y_ - kRows, y_, kRows * sizeof(T));
   }
 
   void write_out(T* slab, Lanes spoiled) {
@@ -120,31 +119,32 @@ class Worker {
   void unsort(const T* by_rank, Lanes spoiled) {
     // An order from outside may leave classes out, and they must not show stale scratch.
     if (!fused_) slabs_.fill(by_class_, kNaN<T>);
-    slabs_.scatter(by_rank, order_, by_class_);
+    slabs_.scatter(by_rank, order_, by_class_, slabs_.ahead(args_.out));
     write_out(by_class_, spoiled);
   }
 
   void read_sorted() {
     slabs_.read(args_.x, fused_ ? by_class_ : y_, -kInfinity<T>);
     read_order();
-    if (fused_) slabs_.gather(by_class_, order_, y_);
+    if (fused_) slabs_.gather(by_class_, order_, y_, slabs_.ahead(args_.grad));
   }
 
   void forward() {
     fused_ ? sort() : read_sorted();
     if (fused_ && args_.order.data) slabs_.template transfer_saved_order<true>(order_);
     to_walk_order();
-    unsort(by_rank_, walk_forward<L>(args_.formula, slabs_.size(), y_, m_, by_rank_));
+    unsort(y_, walk_forward<L>(args_.formula, slabs_.size(), y_, m_, slabs_.ahead(args_.x)));
   }
 
   void backward() {
     read_sorted();
     to_walk_order();
     slabs_.read(args_.grad, by_class_);
-    slabs_.gather(by_class_, order_, by_rank_);
+    slabs_.gather(by_class_, order_, by_rank_, slabs_.ahead(args_.grad_m));
 
     T* const grad_m = by_class_;
-    const Lanes spoiled = walk_backward<L>(args_.formula, slabs_.size(), y_, m_, by_rank_, grad_m);
+    const Lanes spoiled = walk_backward<L>(args_.formula, slabs_.size(), y_, m_, by_rank_, grad_m,
+                                           slabs_.ahead(args_.x), slabs_.ahead(args_.m));
     if (args_.grad_m.data) {
       if (any(spoiled)) slabs_.fill_rows(grad_m, spoiled, 0);
       write_grad_m(grad_m);

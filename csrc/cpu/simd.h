@@ -183,21 +183,6 @@ OC_INLINE void transpose(V (&v)[N]) {
   }
 }
 
-template <class T, class Index>
-OC_INLINE auto gather(const T* from, Index index) {
-  using V = Vec<T, kLanesOf<Index>>;
-#ifdef __AVX512F__
-  if constexpr (sizeof(Index) == 64) {
-    return bit_cast<V>(
-        _mm512_mask_i32gather_ps(__m512{}, 0xffff, bit_cast<__m512i>(index), from, 4));
-  }
-#endif
-  V v{};
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanesOf<V>; ++i) v[i] = from[index[i]];
-  return v;
-}
-
 // A vector of floats, widened to doubles.
 struct Wide {
   Vec<double> low, high;

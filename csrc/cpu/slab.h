@@ -4,18 +4,25 @@
 #include "core/arena.h"
 #include "core/half.h"
 #include "cpu/layout.h"
+#include "cpu/permute.h"
+#include "cpu/tuning.h"
 
 namespace oc::OC_TARGET {
 
 // Copies between a tensor and a dense buffer, in the direction that kWrite names.
 template <bool kWrite, class Stored, class E>
-OC_INLINE void copy_run(Stored* __restrict tensor, int64_t stride, E* __restrict dense, int count) {
-  const auto copy = [&](int64_t step) {
-    for (int i = 0; i < count; ++i) {
-      kWrite ? put(tensor + i * step, dense[i]) : put(dense + i, tensor[i * step]);
-    }
-  };
-  stride == 1 ? copy(1) : copy(stride);
+OC_INLINE void copy_strided(Stored* __restrict tensor, int64_t stride, E* __restrict dense,
+                            int count) {
+  for (int i = 0; i < count; ++i) {
+    kWrite ? put(tensor + i * stride, dense[i]) : put(dense + i, tensor[i * stride]);
+  }
+}
+
+template <bool kWrite, class Stored, class E>
+OC_INLINE void copy_run(Stored* tensor, int64_t stride, E* dense, int count) {
+  // With a constant stride the loop vectorises.
+  stride == 1 ? copy_strided<kWrite>(tensor, 1, dense, count)
+              : copy_strided<kWrite>(tensor, stride, dense, count);
 }
 
 // One worker's current rows, and what it can do with slabs of them.
@@ -35,16 +42,25 @@ class Slabs {
   // Elements in a slab, in whole vectors. A Row ends in up to a vector of padding.
   int size() const { return size_; }
 
-  // A new slab, with a vector of room before it and a square of vectors after it.
+  // A new slab, with room for a square of vectors after it.
   template <class E>
   E* take(Arena& arena) const {
-    arena.take<E>(kStep);
     return arena.take<E>(capacity());
   }
 
   void seek(int64_t slab) {
     first_ = slab * kRows;
     rows_ = static_cast<int>(lesser<int64_t>(kRows, args_.rows() - first_));
+  }
+
+  // The memory of the slab after this one.
+  Stream ahead(const View& view) const {
+    if (!view.data || width_ > kPrefetchWidth) return {};
+    const int64_t size = element_size(view.dtype);
+    const bool side_by_side = kRows > 1 && args_.inner > 1;
+    const int64_t start = args_.offset(view, first_ + (side_by_side ? 2 : 1) * kRows);
+    return {reinterpret_cast<uintptr_t>(view.data) + start * size,
+            (side_by_side ? view.class_stride : kStep) * size};
   }
 
   // Lanes past the last row read as zero, and a Row's padding as `padding`.
@@ -95,19 +111,12 @@ class Slabs {
     pad_order(order);
   }
 
-  void gather(const T* from, const int32_t* order, T* to) const {
-    for (int i = 0, size = size_; i < size; i += kStep) {
-      store(to + i, OC_TARGET::gather(from, L::locate(load<Index>(order + i))));
-    }
+  void gather(const T* from, const int32_t* order, T* to, Stream ahead) const {
+    OC_TARGET::gather<kRows, kStep>(from, order, to, size_, ahead);
   }
 
-  void scatter(const T* __restrict from, const int32_t* __restrict order, T* __restrict to) const {
-    for (int i = 0, size = size_; i < size; i += kStep) {
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kStep; ++lane) {
-        to[order[i + lane] * kRows + lane % kRows] = from[i + lane];
-      }
-    }
+  void scatter(const T* from, const int32_t* order, T* to, Stream ahead) const {
+    OC_TARGET::scatter<kRows, kStep>(from, order, to, size_, ahead);
   }
 
   void fill(T* slab, T value) const {
@@ -144,17 +153,19 @@ class Slabs {
     if constexpr (kRows == 1) {
       copy_run<kWrite>(first, stride, slab, width);
     } else if (rows == kRows && view.inner_stride == 1 && first_ % inner + kRows <= inner) {
-      // The tensor has rows side by side already. One stream a class is more than the hardware
-      // prefetcher follows.
+      // The tensor has rows side by side already.
       for (int i = 0; i < width; ++i) {
-        const uintptr_t ahead = reinterpret_cast<uintptr_t>(first + i * stride) + 128;
-        __builtin_prefetch(reinterpret_cast<void*>(ahead), kWrite, 2);
         copy_run<kWrite>(first + i * stride, 1, slab + i * kRows, kRows);
       }
     } else {
       E* const staging = reinterpret_cast<E*>(staging_);
+      const bool dense = inner == 1 && stride == 1 && view.outer_stride == width;
+      if constexpr (!kWrite && std::is_same_v<Stored, E>) {
+        // The transpose reads up to a vector too far, which later rows must cover.
+        if (dense && first_ + 2 * kRows <= args_.rows()) return transpose_in(first, slab);
+      }
       if (kWrite) transpose_out(slab, staging);
-      if (inner == 1 && stride == 1 && view.outer_stride == width) {
+      if (dense) {
         copy_run<kWrite>(first, 1, staging, rows * width);
       } else {
         for (int r = 0; r < rows; ++r) {

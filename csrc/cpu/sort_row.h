@@ -57,18 +57,18 @@ class Sorter<Row<T>> {
     ranked_ = arena.take<int32_t>(network);
     spare_values_ = arena.take<T>(width + kStep);
     spare_order_ = arena.take<int32_t>(width + kStep);
-    if (width > kNetworkWidth) starts_ = arena.take<int>(kMaxBuckets + 1);
+    if (width > kNetworkWidth) starts_ = arena.take<int>(kMaxBuckets + 2);
   }
 
   // Reads and writes up to a vector past the end of each buffer.
-  void operator()(const T* x, T* sorted, int32_t* order) {
+  void operator()(const T* x, T* sorted, int32_t* order, Stream ahead) {
     if (width_ > kNetworkWidth) return sort_buckets(x, sorted, order);
-    sort_roughly(x, width_, sorted, order);
+    sort_roughly(x, width_, sorted, order, ahead);
     finish(sorted, order, width_, spare_values_, spare_order_);
   }
 
  private:
-  void sort_roughly(const T* x, int count, T* sorted, int32_t* order) {
+  void sort_roughly(const T* x, int count, T* sorted, int32_t* order, Stream ahead = {}) {
     const int size = greater(1 << ceil_log2(count), kSquare), index_bits = ceil_log2(size);
     const Grid<T> grid(x, count, 1 << (kWordBits - index_bits));
     float* const words = words_;
@@ -93,10 +93,9 @@ class Sorter<Row<T>> {
     }
 
     for (int i = 0; i < count; i += kStep) {
-      const Index index = lesser(load<Index>(ranked + i) & (size - 1), splat<Index>(count - 1));
-      store(order + i, index);
-      store(sorted + i, gather(x, index));
+      store(order + i, lesser(load<Index>(ranked + i) & (size - 1), splat<Index>(count - 1)));
     }
+    gather<1, kStep>(x, order, sorted, count, ahead);
   }
 
   // An insertion sort that skips ordered stretches, and gives up if the row needs too much of it.
@@ -127,31 +126,38 @@ class Sorter<Row<T>> {
     int32_t* const classes = spare_order_;
     int* const starts = starts_;
 
-    // `order` is free until the buckets are sorted, so it holds each logit's bucket.
+    // Until the buckets are sorted, the results hold each logit's bucket and its place in it.
+    int32_t* const places = reinterpret_cast<int32_t*>(sorted);
     const Grid<T> grid(x, width, buckets);
     for (int i = 0; i < width; i += kStep) store(order + i, grid(load<V>(x + i)));
-    memset(starts, 0, (buckets + 1) * sizeof(int));
-    for (int i = 0; i < width; ++i) ++starts[order[i] + 1];
-    for (int b = 0; b < buckets; ++b) starts[b + 1] += starts[b];
-    for (int i = 0; i < width; ++i) {
-      const int at = starts[order[i]]++;
-      dealt[at] = x[i];
-      classes[at] = i;
+    store(order + width, splat<Index>(buckets));
+    memset(starts, 0, (buckets + 2) * sizeof(int));
+    for (int i = 0; i < width; i += kStep) {
+      const Index bucket = load<Index>(order + i);
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kStep; ++lane) places[i + lane] = starts[bucket[lane] + 1]++;
     }
+    for (int b = 0; b < buckets; ++b) starts[b + 1] += starts[b];
+    gather<1, kStep>(starts, order, order, width);
+    for (int i = 0; i < width; i += kStep) {
+      store(order + i, load<Index>(order + i) + load<Index>(places + i));
+      store(places + i, iota<Index>() + i);
+    }
+    scatter<1, kStep>(x, order, dealt, width);
+    scatter<1, kStep>(places, order, classes, width);
 
-    // Each start has moved to its bucket's end. Small neighbours share one network.
+    // Small neighbours share one network.
+    const int* const ends = starts + 1;
     for (int b = 0, first = 0; first < width; ++b) {
-      const int room = greater(1 << ceil_log2(starts[b] - first), kSquare);
-      while (b + 1 < buckets && starts[b + 1] - first <= room) ++b;
-      const int count = starts[b] - first;
+      const int room = greater(1 << ceil_log2(ends[b] - first), kSquare);
+      while (b + 1 < buckets && ends[b + 1] - first <= room) ++b;
+      const int count = ends[b] - first;
       if (count > kNetworkWidth) {
         memcpy(sorted + first, dealt + first, count * sizeof(T));
         memcpy(order + first, classes + first, count * sizeof(int32_t));
       } else if (count > 0) {
         sort_roughly(dealt + first, count, sorted + first, order + first);
-        for (int i = first; i < first + count; i += kStep) {
-          store(order + i, gather(classes + first, load<Index>(order + i)));
-        }
+        gather<1, kStep>(classes + first, order + first, order + first, count);
       }
       finish(sorted + first, order + first, count, dealt + first, classes + first);
       first += count;

@@ -5,6 +5,7 @@
 #include "core/keys.h"
 #include "cpu/layout.h"
 #include "cpu/network.h"
+#include "cpu/permute.h"
 
 namespace oc::OC_TARGET {
 
@@ -28,7 +29,7 @@ class Sorter<Tile<T>> {
   Sorter(Arena& arena, int width)
       : width_(width), index_bits_(ceil_log2(width)), words_(arena.take<Word>(1 << index_bits_)) {}
 
-  void operator()(const T* x, T* sorted, int32_t* order) {
+  void operator()(const T* x, T* sorted, int32_t* order, Stream ahead) {
     const int width = width_, count = 1 << index_bits_;
     Word* const words = words_;
 
@@ -40,20 +41,18 @@ class Sorter<Tile<T>> {
     for (int i = width; i < count; ++i) words[i] = splat<Word>(kPaddingWord);
     sort_lanes(words, count);
 
-    // Logits that differ only in the bits that the word dropped may be swapped: insert them.
-    V last = splat<V>(kNaN<T>);
     for (int i = 0; i < width; ++i) {
-      const Index index = bit_cast<Index>(words[i]) & (count - 1);
-      const V y = gather(x, L::locate(index));
-      store(order + i * L::kRows, index);
-      store(sorted + i * L::kRows, y);
-      last = any(out_of_order(last, y)) ? insert(sorted, order, i) : y;
+      store(order + i * L::kRows, bit_cast<Index>(words[i]) & (count - 1));
     }
+    gather<L::kRows, L::kRows>(x, order, sorted, width * L::kRows, ahead);
+
+    // Logits that differ only in the bits that the word dropped may be swapped.
+    for (int i = 1; i < width; ++i) insert(sorted, order, i);
   }
 
  private:
-  // Moves entry `last` up to its place in each lane, and returns what then stands at `last`.
-  static V insert(T* sorted, int32_t* order, int last) {
+  // Moves entry `last` up to its place in each lane.
+  static OC_INLINE void insert(T* sorted, int32_t* order, int last) {
     for (int at = last * L::kRows; at > 0; at -= L::kRows) {
       const int above = at - L::kRows;
       const V a = load<V>(sorted + above), b = load<V>(sorted + at);
@@ -66,7 +65,6 @@ class Sorter<Tile<T>> {
       store(order + above, swap_index ? j : i);
       store(order + at, swap_index ? i : j);
     }
-    return load<V>(sorted + last * L::kRows);
   }
 
   int width_, index_bits_;

@@ -14,6 +14,9 @@ constexpr int kNetworkWidth = 4096;
 constexpr int kMeanBucket = 192;
 constexpr int kMaxBuckets = 2048;
 
+// Wider rows would push the current one out of cache if the next were fetched early.
+constexpr int kPrefetchWidth = 16384;
+
 // Elements that make another thread worth waking.
 constexpr int kElementsPerThread = 8192;
 

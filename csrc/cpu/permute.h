@@ -1,0 +1,87 @@
+// Applying an order to a slab of `kRows` rows, in whole vectors.
+//
+// These use scalar moves: the hardware's gather is slower than that on many x86 processors. Each
+// turn loads everything before it stores, so that no load waits for a store's address.
+#pragma once
+
+#include "cpu/simd.h"
+#include "cpu/stream.h"
+
+namespace oc::OC_TARGET {
+
+// Element i's place under the order, with two indices read at once.
+template <int kRows>
+OC_INLINE size_t place(const int32_t* order, int i) {
+  const uint64_t pair = load<uint64_t>(order + (i & ~1));
+  const bool low_half = i % 2 == (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__);
+  return (low_half ? pair & 0xffffffff : pair >> 32) * kRows + i % kRows;
+}
+
+// Each lane's pick among kCount vectors, by a tree of selects on the bits of its index.
+template <int kCount, class V>
+OC_INLINE V pick(const Lane<V>* from, Bits<V> index) {
+  if constexpr (kCount == 1) {
+    return load<V>(from);
+  } else {
+    constexpr int kHalf = kCount > 8 ? 8 : kCount > 4 ? 4 : kCount > 2 ? 2 : 1;
+    const V low = pick<kHalf, V>(from, index);
+    const V high = pick<kCount - kHalf, V>(from + kHalf * kLanesOf<V>, index);
+    return (index & kHalf) != 0 ? high : low;
+  }
+}
+
+template <int kCount, class T>
+void gather_by_picking(const T* from, const int32_t* order, T* to, int size, Stream ahead) {
+  if constexpr (kCount > 2) {
+    if (size <= (kCount - 2) * kLanes<T>) {
+      return gather_by_picking<kCount - 2>(from, order, to, size, ahead);
+    }
+  }
+  for (int i = 0; i < size; i += kLanes<T>) {
+    ahead.fetch();
+    const auto index = cast<Bits<T>>(load<Vec<int32_t, kLanes<T>>>(order + i));
+    store(to + i, pick<kCount, Vec<T>>(from, index));
+  }
+}
+
+// to[i] = from[order[i]] in each row. `to` may be `order`.
+template <int kRows, int kStep, class E>
+void gather(const E* from, const int32_t* order, E* to, int size, Stream ahead = {}) {
+  if constexpr (kRows >= 8) {
+    if (size <= kRows * kRows) return gather_by_picking<kRows>(from, order, to, size, ahead);
+  }
+  constexpr int kPart = 16 / sizeof(E) < kStep ? 16 / sizeof(E) : kStep;
+  for (int i = 0; i < size; i += kStep) {
+    ahead.fetch();
+#pragma GCC unroll 8
+    for (int first = 0; first < kStep; first += kPart) {
+      Vec<E, kPart> part{};
+#pragma GCC unroll 4
+      for (int j = 0; j < kPart; ++j) part[j] = from[place<kRows>(order + i, first + j)];
+      store(to + i + first, part);
+    }
+  }
+}
+
+// to[order[i]] = from[i] in each row.
+template <int kRows, int kStep, class E>
+void scatter(const E* from, const int32_t* order, E* to, int size, Stream ahead = {}) {
+  constexpr int kPart = kStep < 8 ? kStep : 8;
+  for (int i = 0; i < size; i += kStep) {
+    ahead.fetch();
+#pragma GCC unroll 2
+    for (int first = 0; first < kStep; first += kPart) {
+      size_t at[kPart];
+      E held[kPart];
+#pragma GCC unroll 8
+      for (int j = 0; j < kPart; ++j) {
+        at[j] = place<kRows>(order + i, first + j);
+        held[j] = from[i + first + j];
+      }
+#pragma GCC unroll 8
+      for (int j = 0; j < kPart; ++j) to[at[j]] = held[j];
+    }
+  }
+}
+
+}  // namespace oc::OC_TARGET
