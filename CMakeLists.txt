@@ -2,6 +2,8 @@
 cmake_minimum_required(VERSION 3.24)
 project(order_calib LANGUAGES CXX)
 
+option(OC_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(OC_EMULATOR "For tests: build only the CUDA sources, with the host compiler" OFF)
 option(OC_WERROR "Treat warnings as errors" OFF)
 option(OC_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
@@ -50,10 +52,20 @@ function(add_cpu_backend name)
   endif()
 endfunction()
 
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+if(OC_EMULATOR)
+  include(tests/emulator/emulator.cmake)
+  return()
+endif()
+
 add_cpu_backend(baseline)
 target_compile_definitions(_native PRIVATE OC_WITH_CPU)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_cpu_backend(avx2 -mavx2 -mfma)
   add_cpu_backend(avx512 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl)
   target_compile_definitions(_native PRIVATE OC_WITH_AVX)
+endif()
+
+if(OC_CUDA)
+  include(cmake/cuda.cmake)
 endif()

@@ -12,6 +12,19 @@ namespace baseline {
 extern const Kernels kKernels;
 }
 
+namespace cuda {
+extern const Kernels kKernels;
+const char* problem(int device);
+}  // namespace cuda
+
+#ifdef OC_WITH_CUDA
+std::optional<Kernels> cuda_kernels() { return cuda::kKernels; }
+std::string cuda_problem(int device) { return cuda::problem(device); }
+#else
+std::optional<Kernels> cuda_kernels() { return std::nullopt; }
+std::string cuda_problem(int) { return "the package was built without CUDA"; }
+#endif
+
 std::vector<std::pair<std::string, Kernels>> cpu_backends() {
   std::vector<std::pair<std::string, Kernels>> found;
 #ifdef OC_WITH_AVX

@@ -53,4 +53,6 @@ PYBIND11_MODULE(_native, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<oc::Kernels>(module, "Kernels", py::module_local()).def("rows", rows, without_gil);
   module.def("cpu_backends", oc::cpu_backends);
+  module.def("cuda_kernels", oc::cuda_kernels);
+  module.def("cuda_problem", oc::cuda_problem);
 }

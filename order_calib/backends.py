@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,11 +32,22 @@ class Backend:
     def launch(self, entry: str, device: torch.device, *args: Any) -> None:
         """Runs one of the kernels' entry points, with the scratch that it asks for."""
         run = getattr(self.kernels, entry)
-        place = (torch.get_num_threads(), 0, 0)
-        needed = run((*place, 0, 0), *args)
-        if needed:
-            scratch = torch.empty(needed, dtype=torch.uint8, device=device)
-            run((*place, scratch.data_ptr(), needed), *args)
+        if self.device_type == "cpu":
+            _run_with_scratch(run, device, (torch.get_num_threads(), 0, 0), args)
+            return
+        with torch.cuda.device(device):
+            place = (1, device.index, torch.cuda.current_stream().cuda_stream)
+            _run_with_scratch(run, device, place, args)
+
+
+def _run_with_scratch(
+    run: Callable[..., int], device: torch.device, place: tuple[int, ...], args: tuple[Any, ...]
+) -> None:
+    needed = run((*place, 0, 0), *args)
+    if needed:
+        # Freeing this while a GPU still works on it is safe: it belongs to the same stream.
+        scratch = torch.empty(needed, dtype=torch.uint8, device=device)
+        run((*place, scratch.data_ptr(), needed), *args)
 
 
 REFERENCE = Backend("reference")
@@ -65,26 +76,49 @@ def _native_module() -> Any:
         return None
 
 
+def _cuda_backend(index: int) -> Backend:
+    native = _native_module()
+    if native is None:
+        return REFERENCE
+    problem = "this is a ROCm build of torch" if torch.version.hip else native.cuda_problem(index)
+    if not problem:
+        return Backend("cuda", native.cuda_kernels(), "cuda")
+    warnings.warn(
+        f"order_calib cannot run its CUDA kernels on cuda:{index} ({problem}), so it uses the "
+        "slower plain-PyTorch reference there. They need an NVIDIA GPU of sm_75 or later. "
+        "Reinstall the package on this machine, with an nvcc on PATH that the driver supports.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return REFERENCE
+
+
+def _cpu_backends() -> list[Backend]:
+    native = _native_module()
+    return [Backend(*named) for named in native.cpu_backends()] if native else []
+
+
 def available() -> list[Backend]:
     """Every backend that can run here, the fastest for each device first."""
-    native = _native_module()
-    found = [Backend(*named) for named in native.cpu_backends()] if native else []
-    return [*found, REFERENCE]
+    found = _cpu_backends()
+    if torch.cuda.is_available():
+        found.append(select(torch.device("cuda", torch.cuda.current_device())))
+    return [*(backend for backend in found if backend is not REFERENCE), REFERENCE]
 
 
 def _choose(device: torch.device) -> Backend:
     name = os.environ.get(ENVIRONMENT_VARIABLE)
-    if name == REFERENCE.name:
+    if name == REFERENCE.name or device.type not in ("cpu", "cuda"):
         return REFERENCE
-    backends = available()
-    names = [backend.name for backend in backends]
-    if name and name not in names:
+    if device.type == "cuda":
+        return _cuda_backend(device.index)
+    choices = {backend.name: backend for backend in (*_cpu_backends(), REFERENCE)}
+    if name and name not in choices:
         raise ValueError(
-            f"{ENVIRONMENT_VARIABLE} must name a backend that can run here "
-            f"({', '.join(names)}), and it is {name!r}."
+            f"{ENVIRONMENT_VARIABLE} must name a CPU backend that can run here "
+            f"({', '.join(choices)}), and it is {name!r}."
         )
-    fitting = [backend for backend in backends if backend.device_type == device.type]
-    return next((b for b in fitting if b.name == name), fitting[0] if fitting else REFERENCE)
+    return choices[name] if name else next(iter(choices.values()))
 
 
 def select(device: torch.device) -> Backend:

@@ -17,7 +17,10 @@ def load_backends(folder):
     (path,) = Path(folder).glob(f"_native{importlib.machinery.EXTENSION_SUFFIXES[0]}")
     spec = importlib.util.spec_from_file_location(f"{path.parent.name}._native", path)
     module = importlib.util.module_from_spec(spec)
-    return [backends.Backend(*named) for named in module.cpu_backends()]
+    spec.loader.exec_module(module)
+    # A module with no CPU kernels holds the CUDA ones, built for the emulator.
+    found = module.cpu_backends() or [("emulator", module.cuda_kernels())]
+    return [backends.Backend(*named) for named in found]
 
 
 def pytest_configure(config):

@@ -12,6 +12,14 @@
 #define OC_INLINE inline __attribute__((always_inline))
 #endif
 
+#if defined(__CUDA_ARCH__)
+#define OC_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define OC_UNROLL
+#else
+#define OC_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace oc {
 
 constexpr int kMaxWidth = 1 << 24;
@@ -36,6 +44,8 @@ enum class RowKernel : int {
   kOrderPreservingBackward,  // grad, x, order, m -> out?, grad_m?
 };
 
+enum class Direction { kForward, kBackward };
+
 struct Formula {
   bool square;    // the gate is d * d, not d
   bool softplus;  // slopes are softplus(m), not max(m, 0)
@@ -55,6 +65,14 @@ struct RowArgs {
   View x, m, order, grad, out, grad_m;
 
   OC_INLINE int64_t rows() const { return outer * inner; }
+
+  OC_INLINE bool fused() const { return kernel >= RowKernel::kOrderPreserving; }
+
+  OC_INLINE bool sorts() const {
+    return kernel == RowKernel::kSort || kernel == RowKernel::kOrderPreserving;
+  }
+
+  OC_INLINE bool sums_grad_m() const { return shared_m && grad_m.data; }
 
   OC_INLINE int64_t offset(const View& view, int64_t row) const {
     if (inner == 1) return row * view.outer_stride;

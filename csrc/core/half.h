@@ -92,18 +92,20 @@ OC_INLINE void visit(const View& view, F f) {
   }
 }
 
-// The same for the order that the fused forward kernel saves.
+// The same for an order of any type.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
 template <class F>
-OC_INLINE void visit_saved_order(const View& view, F f) {
+OC_INLINE void visit_order(const View& view, F f) {
   if (view.dtype == DType::kUInt8) {
     f(static_cast<uint8_t*>(view.data));
   } else if (view.dtype == DType::kUInt16) {
     f(static_cast<uint16_t*>(view.data));
-  } else {
+  } else if (view.dtype == DType::kInt32) {
     f(static_cast<uint32_t*>(view.data));
+  } else {
+    f(static_cast<int64_t*>(view.data));
   }
 }
 

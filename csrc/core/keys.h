@@ -15,12 +15,6 @@ OC_INLINE Bits<V> sort_key(V v) {
   return v != v ? splat<K>(-kLargest<K>) : key;
 }
 
-// The inverse, up to the sign of zero and the payload of NaN.
-template <class V>
-OC_INLINE V from_sort_key(Bits<V> key) {
-  return key > 0 ? -bit_cast<V>(key) : bit_cast<V>(-key);
-}
-
 // Ladder keys number the results that the order repair may use, one integer a rung. Denormals are
 // left out and fall on zero's rung, so the order survives flushing them. NaN shares the rung
 // of infinity.

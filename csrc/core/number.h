@@ -62,6 +62,13 @@ OC_INLINE V greater(V a, V b) {
   return a > b ? a : b;
 }
 
+struct Plus {
+  template <class V>
+  OC_INLINE V operator()(V a, V b) const {
+    return a + b;
+  }
+};
+
 template <class V>
 OC_INLINE Bits<V> magnitude_bits(V v) {
   return bit_cast<Bits<V>>(v) & kLargest<Bits<V>>;

@@ -9,8 +9,6 @@
 
 namespace oc::OC_TARGET {
 
-enum class Direction { kForward, kBackward };
-
 template <class Real>
 struct Tile {
   using T = Real;

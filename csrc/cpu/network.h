@@ -6,6 +6,7 @@
 // stages compare whole vectors and need no shuffle.
 #pragma once
 
+#include "core/network.h"
 #include "cpu/simd.h"
 
 namespace oc::OC_TARGET {
@@ -17,46 +18,14 @@ constexpr float kPaddingWord = kLargest<float>;
 // Vectors that one pass holds in registers.
 constexpr int kBlock = kVectorBytes == 64 ? 16 : 8;
 
-template <class V>
-OC_INLINE void exchange(V& a, V& b) {
-  const V low = Min{}(a, b);
-  b = Max{}(a, b);
-  a = low;
-}
-
-// Batcher's odd-even merge of the two sorted halves of v[kFirst], v[kFirst + kStride], ...
-template <int kFirst, int kCount, int kStride, class V>
-OC_INLINE void merge_registers(V* v) {
-  if constexpr (kCount == 2) {
-    exchange(v[kFirst], v[kFirst + kStride]);
-  } else {
-    merge_registers<kFirst, kCount / 2, 2 * kStride>(v);
-    merge_registers<kFirst + kStride, kCount / 2, 2 * kStride>(v);
-#pragma GCC unroll 8
-    for (int i = 1; i < kCount - 1; i += 2) {
-      exchange(v[kFirst + i * kStride], v[kFirst + (i + 1) * kStride]);
-    }
+struct Exchange {
+  template <class V>
+  OC_INLINE void operator()(V& a, V& b) const {
+    const V low = Min{}(a, b);
+    b = Max{}(a, b);
+    a = low;
   }
-}
-
-template <int kFirst, int kCount, class V>
-OC_INLINE void sort_registers(V* v) {
-  if constexpr (kCount > 1) {
-    sort_registers<kFirst, kCount / 2>(v);
-    sort_registers<kFirst + kCount / 2, kCount / 2>(v);
-    merge_registers<kFirst, kCount, 1>(v);
-  }
-}
-
-template <int kCount, class V>
-OC_INLINE void clean_registers(V* v) {
-  if constexpr (kCount > 1) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kCount / 2; ++i) exchange(v[i], v[i + kCount / 2]);
-    clean_registers<kCount / 2>(v);
-    clean_registers<kCount / 2>(v + kCount / 2);
-  }
-}
+};
 
 // One pass over memory: sorts, or cleans, every group of `size` vectors that lie `stride` apart.
 template <bool kSort, int kSize = kBlock, class V>
@@ -66,10 +35,10 @@ void network_pass(V* v, int count, int size, int stride) {
     for (V* span = v; span < v + count; span += kSize * stride) {
       for (V* first = span; first < span + stride; ++first) {
         V held[kSize];
-#pragma GCC unroll 16
+        OC_UNROLL
         for (int i = 0; i < kSize; ++i) held[i] = first[i * stride];
-        kSort ? sort_registers<0, kSize>(held) : clean_registers<kSize>(held);
-#pragma GCC unroll 16
+        kSort ? sort_registers<0, kSize, Exchange>(held) : clean_registers<kSize, Exchange>(held);
+        OC_UNROLL
         for (int i = 0; i < kSize; ++i) first[i * stride] = held[i];
       }
     }
@@ -92,7 +61,7 @@ void sort_lanes(V* v, int count) {
   network_pass<true>(v, count, count, 1);
   for (int run = 2 * kBlock; run <= count; run *= 2) {
     for (V* first = v; first < v + count; first += run) {
-      for (int i = 0; i < run / 2; ++i) exchange(first[i], first[run - 1 - i]);
+      for (int i = 0; i < run / 2; ++i) Exchange{}(first[i], first[run - 1 - i]);
     }
     clean_runs(v, count, run / 2);
   }
@@ -102,7 +71,7 @@ template <int kDistance, class V>
 OC_INLINE V clean_across_lanes(V v) {
   if constexpr (kDistance > 0) {
     V other = shuffle<Xor<kDistance>>(v, v);
-    exchange(v, other);
+    Exchange{}(v, other);
     return clean_across_lanes<kDistance / 2>(shuffle<Blend<kDistance>>(v, other));
   } else {
     return v;
@@ -116,7 +85,7 @@ void merge_lanes(V* v, int count) {
     using Reverse = Xor<kGroup - 1>;
     for (V *front = v, *back = v + count - 1; front < back; ++front, --back) {
       V low = *front, high = shuffle<Reverse>(*back, *back);
-      exchange(low, high);
+      Exchange{}(low, high);
       const V rest = shuffle<Blend<kGroup / 2>>(high, low);
       *front = clean_across_lanes<kGroup / 4>(shuffle<Blend<kGroup / 2>>(low, high));
       *back = clean_across_lanes<kGroup / 4>(shuffle<Reverse>(rest, rest));

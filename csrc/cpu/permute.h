@@ -53,10 +53,10 @@ void gather(const E* from, const int32_t* order, E* to, int size, Stream ahead =
   constexpr int kPart = 16 / sizeof(E) < kStep ? 16 / sizeof(E) : kStep;
   for (int i = 0; i < size; i += kStep) {
     ahead.fetch();
-#pragma GCC unroll 8
+    OC_UNROLL
     for (int first = 0; first < kStep; first += kPart) {
       Vec<E, kPart> part{};
-#pragma GCC unroll 4
+      OC_UNROLL
       for (int j = 0; j < kPart; ++j) part[j] = from[place<kRows>(order + i, first + j)];
       store(to + i + first, part);
     }
@@ -69,16 +69,16 @@ void scatter(const E* from, const int32_t* order, E* to, int size, Stream ahead 
   constexpr int kPart = kStep < 8 ? kStep : 8;
   for (int i = 0; i < size; i += kStep) {
     ahead.fetch();
-#pragma GCC unroll 2
+    OC_UNROLL
     for (int first = 0; first < kStep; first += kPart) {
       size_t at[kPart];
       E held[kPart];
-#pragma GCC unroll 8
+      OC_UNROLL
       for (int j = 0; j < kPart; ++j) {
         at[j] = place<kRows>(order + i, first + j);
         held[j] = from[i + first + j];
       }
-#pragma GCC unroll 8
+      OC_UNROLL
       for (int j = 0; j < kPart; ++j) to[at[j]] = held[j];
     }
   }

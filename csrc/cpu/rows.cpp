@@ -18,15 +18,14 @@ class Worker {
   Worker(Arena& arena, const RowArgs& args)
       : args_(args),
         slabs_(arena, args),
-        fused_(args.kernel >= RowKernel::kOrderPreserving),
-        sorter_(arena, sorts() ? args.width : 1),
+        sorter_(arena, args.sorts() ? args.width : 1),
         by_class_(slabs_.template take<T>(arena)),
         y_(slabs_.template take<T>(arena)),
         order_(slabs_.template take<int32_t>(arena)) {
     if (!args.m.data) return;
     m_ = slabs_.template take<T>(arena);
     by_rank_ = slabs_.template take<T>(arena);
-    if (args.shared_m && args.grad_m.data) sums_ = arena.take<double>(slabs_.size());
+    if (args.sums_grad_m()) sums_ = arena.take<double>(slabs_.size());
   }
 
   void run(int64_t first, int64_t end) {
@@ -65,10 +64,6 @@ class Worker {
  private:
   using Lanes = Bits<Vec<T>>;
 
-  bool sorts() const {
-    return args_.kernel == RowKernel::kSort || args_.kernel == RowKernel::kOrderPreserving;
-  }
-
   void sort() {
     slabs_.read(args_.x, by_class_);
     sorter_(by_class_, y_, order_, slabs_.ahead(args_.m));
@@ -77,7 +72,8 @@ class Worker {
   }
 
   void read_order() {
-    fused_ ? slabs_.template transfer_saved_order<false>(order_) : slabs_.read(args_.order, order_);
+    args_.fused() ? slabs_.template transfer_saved_order<false>(order_)
+                  : slabs_.read(args_.order, order_);
     slabs_.bound_order(order_, y_);
   }
 
@@ -118,20 +114,20 @@ class Worker {
 
   void unsort(const T* by_rank, Lanes spoiled) {
     // An order from outside may leave classes out, and they must not show stale scratch.
-    if (!fused_) slabs_.fill(by_class_, kNaN<T>);
+    if (!args_.fused()) slabs_.fill(by_class_, kNaN<T>);
     slabs_.scatter(by_rank, order_, by_class_, slabs_.ahead(args_.out));
     write_out(by_class_, spoiled);
   }
 
   void read_sorted() {
-    slabs_.read(args_.x, fused_ ? by_class_ : y_, -kInfinity<T>);
+    slabs_.read(args_.x, args_.fused() ? by_class_ : y_, -kInfinity<T>);
     read_order();
-    if (fused_) slabs_.gather(by_class_, order_, y_, slabs_.ahead(args_.grad));
+    if (args_.fused()) slabs_.gather(by_class_, order_, y_, slabs_.ahead(args_.grad));
   }
 
   void forward() {
-    fused_ ? sort() : read_sorted();
-    if (fused_ && args_.order.data) slabs_.template transfer_saved_order<true>(order_);
+    args_.fused() ? sort() : read_sorted();
+    if (args_.fused() && args_.order.data) slabs_.template transfer_saved_order<true>(order_);
     to_walk_order();
     unsort(y_, walk_forward<L>(args_.formula, slabs_.size(), y_, m_, slabs_.ahead(args_.x)));
   }
@@ -150,14 +146,13 @@ class Worker {
       write_grad_m(grad_m);
     }
     if (!args_.out.data) return;
-    if (fused_) return unsort(by_rank_, spoiled);
+    if (args_.fused()) return unsort(by_rank_, spoiled);
     if (args_.formula.bottom) slabs_.reverse(by_rank_);
     write_out(by_rank_, spoiled);
   }
 
   const RowArgs& args_;
   Slabs<L> slabs_;
-  bool fused_;
   Sorter<L> sorter_;
   T *by_class_, *y_;
   int32_t* order_;
@@ -179,7 +174,7 @@ size_t run(const RowArgs& args, const Launch& launch) {
     return Worker<L>(arena, args);
   };
   share_out(workers, slabs, [&](int i, int64_t first, int64_t end) { worker(i).run(first, end); });
-  if (args.shared_m && args.grad_m.data) {
+  if (args.sums_grad_m()) {
     Worker<L> total = worker(0);
     for (int i = 1; i < workers; ++i) total.add_sums(worker(i));
     total.write_sums();

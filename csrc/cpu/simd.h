@@ -113,13 +113,6 @@ OC_INLINE V reduce(V v, Op op) {
   }
 }
 
-struct Plus {
-  template <class V>
-  OC_INLINE V operator()(V a, V b) const {
-    return a + b;
-  }
-};
-
 struct Min {
   template <class V>
   OC_INLINE V operator()(V a, V b) const {
@@ -170,15 +163,15 @@ OC_INLINE bool any(M mask) {
 template <class V, int N>
 OC_INLINE void transpose(V (&v)[N]) {
   static_assert(N == kLanesOf<V>);
-#pragma GCC unroll 4
+  OC_UNROLL
   for (int round = 1; round < N; round *= 2) {
     V zipped[N];
-#pragma GCC unroll 8
+    OC_UNROLL
     for (int i = 0; i < N / 2; ++i) {
       zipped[2 * i] = shuffle<Zip<0>>(v[i], v[i + N / 2]);
       zipped[2 * i + 1] = shuffle<Zip<1>>(v[i], v[i + N / 2]);
     }
-#pragma GCC unroll 16
+    OC_UNROLL
     for (int i = 0; i < N; ++i) v[i] = zipped[i];
   }
 }

@@ -89,7 +89,7 @@ class Slabs {
   template <bool kWrite>
   void transfer_saved_order(int32_t* order) const {
     if (!kWrite && rows_ < kRows) memset(order, 0, size_ * sizeof(int32_t));
-    visit_saved_order(args_.order, [&](auto* data) {
+    visit_order(args_.order, [&](auto* data) {
       data += first_ * width_;
       if (rows_ == kRows) return copy_run<kWrite>(data, 1, order, width_ * kRows);
       for (int i = 0; i < width_; ++i) {
@@ -183,10 +183,10 @@ class Slabs {
   template <class E>
   static void transpose_square(const E* from, int from_pitch, E* to, int to_pitch) {
     Vec<E, kRows> square[kRows];
-#pragma GCC unroll 16
+    OC_UNROLL
     for (int i = 0; i < kRows; ++i) square[i] = load<Vec<E, kRows>>(from + i * from_pitch);
     transpose(square);
-#pragma GCC unroll 16
+    OC_UNROLL
     for (int i = 0; i < kRows; ++i) store(to + i * to_pitch, square[i]);
   }
 

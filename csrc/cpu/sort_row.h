@@ -85,10 +85,10 @@ class Sorter<Row<T>> {
     merge_lanes(v, vectors);
     for (int first = 0; first < vectors; first += kSide) {
       Word square[kSide];
-#pragma GCC unroll 16
+      OC_UNROLL
       for (int i = 0; i < kSide; ++i) square[i] = v[first + i];
       transpose(square);
-#pragma GCC unroll 16
+      OC_UNROLL
       for (int i = 0; i < kSide; ++i) store(ranked + i * vectors + first, square[i]);
     }
 
@@ -134,7 +134,7 @@ class Sorter<Row<T>> {
     memset(starts, 0, (buckets + 2) * sizeof(int));
     for (int i = 0; i < width; i += kStep) {
       const Index bucket = load<Index>(order + i);
-#pragma GCC unroll 16
+      OC_UNROLL
       for (int lane = 0; lane < kStep; ++lane) places[i + lane] = starts[bucket[lane] + 1]++;
     }
     for (int b = 0; b < buckets; ++b) starts[b + 1] += starts[b];

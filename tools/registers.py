@@ -1,0 +1,45 @@
+"""Prints what ptxas gives each float32 kernel, and fails on a spill or a stack frame."""
+
+import concurrent.futures
+import itertools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+CSRC = Path(__file__).resolve().parents[1] / "csrc"
+ARCHITECTURES = ("sm_80", "sm_90")
+REPORT = re.compile(
+    r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
+    r".*?Used (\d+) registers",
+    re.DOTALL,
+)
+
+
+def compile_kernels(source: Path, architecture: str) -> list[tuple[str, str, int, int]]:
+    """Each float32 kernel's name, architecture, registers and bytes of local memory."""
+    flags = ["-std=c++17", "-O3", "-DOC_TARGET=cuda", f"-I{CSRC}", f"-arch={architecture}"]
+    command = ["nvcc", *flags, "-Xptxas=-v", "-cubin", "-o", os.devnull, str(source)]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    kernels = []
+    for mangled, stack, spilled, registers in REPORT.findall(report):
+        name = subprocess.check_output(["c++filt", "-p", mangled], text=True).strip()
+        name = re.sub(r"oc::(cuda::)?|\(anonymous namespace\)::", "", name)
+        if "<double" not in name:
+            local = int(stack) + int(spilled)
+            kernels.append((f"{source.stem}: {name}", architecture, int(registers), local))
+    return kernels
+
+
+def main() -> int:
+    jobs = itertools.product(CSRC.glob("cuda/*.cu"), ARCHITECTURES)
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        kernels = sorted(itertools.chain(*pool.map(lambda job: compile_kernels(*job), jobs)))
+    for name, architecture, registers, local in kernels:
+        print(f"{name:64} {architecture} {registers:4} registers {local:4} local bytes")
+    return int(not kernels or any(local for *_, local in kernels))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
