@@ -9,49 +9,74 @@
 
 namespace py = pybind11;
 
+// A RowKernel arrives as its number.
+template <>
+struct py::detail::type_caster<oc::RowKernel> {
+  PYBIND11_TYPE_CASTER(oc::RowKernel, const_name("int"));
+
+  bool load(handle source, bool) {
+    value = static_cast<oc::RowKernel>(source.cast<int>());
+    return true;
+  }
+};
+
 namespace {
 
+using PyArray = std::optional<std::tuple<uintptr_t, int>>;
 using PyView = std::optional<std::tuple<uintptr_t, int, int64_t, int64_t, int64_t>>;
+using PyFormula = std::tuple<bool, bool, bool>;
 using PyLaunch = std::tuple<int, int, uintptr_t, uintptr_t, size_t>;
 
-oc::View to_view(const PyView& view) {
-  if (!view) return {};
-  const auto [data, dtype, outer, along, inner] = *view;
-  if (!data) throw py::value_error("a tensor has no memory behind it; its storage was freed");
-  return {reinterpret_cast<void*>(data), static_cast<oc::DType>(dtype), outer, along, inner};
+template <class Number>
+Number from_python(Number number) {
+  return number;
 }
 
-oc::Launch to_launch(const PyLaunch& launch) {
+oc::Array from_python(const PyArray& array) {
+  if (!array) return {};
+  const auto [data, dtype] = *array;
+  if (!data) throw py::value_error("a tensor has no memory behind it; its storage was freed");
+  return {reinterpret_cast<void*>(data), static_cast<oc::DType>(dtype)};
+}
+
+oc::View from_python(const PyView& view) {
+  if (!view) return {};
+  const auto [data, dtype, outer, along, inner] = *view;
+  return {from_python(PyArray({data, dtype})), outer, along, inner};
+}
+
+oc::Formula from_python(const PyFormula& formula) {
+  const auto [square, softplus, bottom] = formula;
+  return {square, softplus, bottom};
+}
+
+oc::Launch from_python(const PyLaunch& launch) {
   const auto [threads, device, stream, scratch, bytes] = launch;
   return {threads, device, reinterpret_cast<void*>(stream), reinterpret_cast<void*>(scratch),
           bytes};
 }
 
-size_t rows(const oc::Kernels& kernels, const PyLaunch& launch, int kernel, int64_t outer,
-            int width, int64_t inner, bool classes_last, bool shared_m, bool square, bool softplus,
-            bool bottom, const PyView& x, const PyView& m, const PyView& order, const PyView& grad,
-            const PyView& out, const PyView& grad_m) {
-  const oc::RowArgs args{static_cast<oc::RowKernel>(kernel),
-                         outer,
-                         inner,
-                         width,
-                         classes_last,
-                         shared_m,
-                         {square, softplus, bottom},
-                         to_view(x),
-                         to_view(m),
-                         to_view(order),
-                         to_view(grad),
-                         to_view(out),
-                         to_view(grad_m)};
-  return kernels.rows(args, to_launch(launch));
+// Binds an entry point as a method that takes the launch, then the fields of its Args in order.
+template <class... Fields, class Args>
+void bind(py::class_<oc::Kernels>& kernels, const char* name,
+          size_t (*oc::Kernels::* entry)(const Args&, const oc::Launch&)) {
+  const auto call = [entry](const oc::Kernels& self, const PyLaunch& launch, Fields... fields) {
+    return (self.*entry)(Args{from_python(fields)...}, from_python(launch));
+  };
+  kernels.def(name, call, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<oc::Kernels>(module, "Kernels", py::module_local()).def("rows", rows, without_gil);
+  using A = PyArray;
+  using V = PyView;
+  py::class_<oc::Kernels> kernels(module, "Kernels", py::module_local());
+  bind<oc::RowKernel, int64_t, int64_t, int, bool, bool, PyFormula, V, V, V, V, V, V>(kernels, "rows", &oc::Kernels::rows);
+  bind<int64_t, int, int, A, A>(kernels, "top", &oc::Kernels::top);
+  bind<int64_t, int, int, A, A, A, A, A, A, A, A>(kernels, "tail", &oc::Kernels::tail);
+  bind<int64_t, int64_t, int, int, int, double, A, A, A, A, A, A>(kernels, "lookup", &oc::Kernels::lookup);
+  bind<int64_t, int, int, int, bool, A, A, A, A, A, A, A, A, A, A, A>(kernels, "integrate", &oc::Kernels::integrate);
   module.def("cpu_backends", oc::cpu_backends);
   module.def("cuda_kernels", oc::cuda_kernels);
   module.def("cuda_problem", oc::cuda_problem);

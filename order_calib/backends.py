@@ -21,6 +21,11 @@ _DTYPES = (
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
+def arrays(*tensors: Tensor | None) -> list[tuple[int, int] | None]:
+    """Describes contiguous tensors to the kernels, as Array in csrc/core/args.h."""
+    return [None if t is None else (t.data_ptr(), DTYPE_CODES[t.dtype]) for t in tensors]
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """A set of native kernels, or the reference, which has none."""

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 MAX_CLASSES = 2**24
+MAX_HEAD = 1024
+MAX_STEPS = 4096
 FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 Gate = str | Callable[[Tensor], Tensor]
@@ -74,6 +76,14 @@ def check_rows(name: str, x: Tensor, dim: int) -> int:
     return dim
 
 
+def check_classes(x: Tensor, dim: int, num_classes: int) -> None:
+    if x.shape[dim] != num_classes:
+        raise ValueError(
+            f"This module takes rows of {num_classes} classes: x is {tuple(x.shape)} and dim is "
+            f"{dim}. Check that dim names the axis of classes."
+        )
+
+
 def check_indices(values: Tensor, indices: Tensor) -> None:
     check_tensor("indices", indices)
     if indices.dtype != torch.int64:
@@ -123,3 +133,42 @@ def _check_m_shape(name: str, x: Tensor, m: Tensor, dim: int) -> None:
         )
     if m.ndim > 1 and any(a != b and a != 1 for a, b in zip(m.shape, x.shape, strict=True)):
         raise ValueError(f"Each other axis of m must match {name} or have size 1: {received()}")
+
+
+def prepare_limits(
+    upper: Tensor | float, lower: Tensor | float, context: Tensor | None, steps: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Checks an integral's arguments, and returns them with one shape, type and device."""
+    check_count("steps", steps, 1, MAX_STEPS)
+    named = {"upper": upper, "lower": lower, "context": context}
+    tensors = {}
+    for name, value in named.items():
+        is_number = isinstance(value, int | float) and name != "context"
+        if not is_number and (value is not None or name != "context"):
+            check_floats(name, value)  # type: ignore[arg-type]
+        if isinstance(value, Tensor):
+            tensors[name] = value
+    if not tensors:
+        raise TypeError("upper or lower must be a torch.Tensor. Convert one with torch.as_tensor.")
+    first_name, first = next(iter(tensors.items()))
+    for name, value in tensors.items():
+        check_same_device(name, value, first_name, first)
+    if context is not None and context.ndim == 0:
+        raise ValueError("context needs a last axis of features, and it has no axes.")
+
+    shapes = [t.shape[:-1] if name == "context" else t.shape for name, t in tensors.items()]
+    try:
+        shape = torch.broadcast_shapes(*shapes)
+    except RuntimeError:
+        received = " and ".join(f"{name} is {tuple(t.shape)}" for name, t in tensors.items())
+        raise ValueError(
+            f"The limits must broadcast with each other, and with context less its last axis: {received}."
+        ) from None
+    is_double = any(t.dtype == torch.float64 for t in tensors.values())
+    dtype = torch.float64 if is_double else torch.float32
+
+    def limit(value: Tensor | float) -> Tensor:
+        tensor = value if isinstance(value, Tensor) else first.new_full((), value, dtype=dtype)
+        return tensor.to(dtype).expand(shape)
+
+    return limit(upper), limit(lower), None if context is None else context.to(dtype).expand(*shape, -1)

@@ -27,11 +27,19 @@ constexpr int kMaxWidth = 1 << 24;
 // The order matches _DTYPES in order_calib/backends.py.
 enum class DType : int { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kUInt16, kInt32, kInt64 };
 
-// A tensor seen as (outer, width, inner). Strides count elements, and `data` is null when the
-// tensor is absent or not wanted.
-struct View {
+// A contiguous tensor. `data` is null when the tensor is absent or not wanted.
+struct Array {
   void* data;
   DType dtype;
+
+  template <class T>
+  OC_INLINE T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+// A tensor seen as (outer, width, inner). Strides count elements.
+struct View : Array {
   int64_t outer_stride, class_stride, inner_stride;
 };
 
@@ -83,6 +91,46 @@ struct RowArgs {
   OC_INLINE bool is_double() const { return (x.data ? x : grad).dtype == DType::kFloat64; }
 };
 
+// In the structs below, a kernel runs backward if `grad` is there, and `out` is then the gradient
+// for x. Only x and its gradient may have a half type.
+
+// The classes of each row's k largest logits, in stable descending order.
+struct TopArgs {
+  int64_t rows;
+  int width, k;
+  Array x, indices;
+};
+
+// Gives each row's head its heights, and the rest of the row one slope. See core/tail.h.
+struct TailArgs {
+  int64_t rows;
+  int width, k;
+  Array x, indices, heights, slope, grad, out, grad_heights, grad_slope;
+};
+
+// Maps (outer, width, inner) logits through a table. `top` is each row's maximum. See core/table.h.
+struct LookupArgs {
+  int64_t outer, inner;
+  int width;
+  int panels, first_knot;
+  double step;
+  Array x, top, table, grad, out, grad_table;
+
+  OC_INLINE int64_t count() const { return outer * width * inner; }
+};
+
+// Integrates a network between `count` pairs of limits. See core/integrand.h. `rule` holds a node
+// in [0, 1] and its weight for each of `nodes` nodes, from the lower limit to the upper one.
+// `shift`, if there, holds an addition to the first layer's bias for each integral.
+struct IntegralArgs {
+  int64_t count;
+  int nodes;
+  int first_width, second_width;  // the second is 0 if there is one hidden layer
+  bool tanh;
+  Array rule, upper, lower, parameters, shift;
+  Array grad, out, grad_upper, grad_lower, grad_parameters, grad_shift;
+};
+
 struct Launch {
   int threads;  // CPU
   int device;   // CUDA
@@ -95,6 +143,10 @@ struct Launch {
 // brings that many.
 struct Kernels {
   size_t (*rows)(const RowArgs&, const Launch&);
+  size_t (*top)(const TopArgs&, const Launch&);
+  size_t (*tail)(const TailArgs&, const Launch&);
+  size_t (*lookup)(const LookupArgs&, const Launch&);
+  size_t (*integrate)(const IntegralArgs&, const Launch&);
 };
 
 }  // namespace oc

@@ -72,13 +72,13 @@ OC_INLINE To convert(From v) {
   }
 }
 
-// Calls f with the view's data as a typed pointer. T is the type that the kernel works in: float
+// Calls f with the tensor's data as a typed pointer. T is the type that the kernel works in: float
 // and double for values, int32_t for indices.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
 template <class T, class F>
-OC_INLINE void visit(const View& view, F f) {
+OC_INLINE void visit(const Array& view, F f) {
   if constexpr (std::is_same_v<T, double>) {
     f(static_cast<double*>(view.data));
   } else if constexpr (std::is_same_v<T, int32_t>) {
@@ -97,7 +97,7 @@ OC_INLINE void visit(const View& view, F f) {
 #pragma nv_exec_check_disable
 #endif
 template <class F>
-OC_INLINE void visit_order(const View& view, F f) {
+OC_INLINE void visit_order(const Array& view, F f) {
   if (view.dtype == DType::kUInt8) {
     f(static_cast<uint8_t*>(view.data));
   } else if (view.dtype == DType::kUInt16) {

@@ -2,6 +2,7 @@
 
 #include <cfenv>
 
+#include "core/arena.h"
 #include "core/number.h"
 #include "cpu/tuning.h"
 
@@ -32,5 +33,46 @@ void share_out(int workers, int64_t tasks, Work work) {
     std::fesetenv(&own);
   }
 }
+
+// The workers of one launch, each with its own part of the scratch. Worker(arena, args) must take
+// its buffers without touching them, because it is also run to measure them.
+template <class Worker, class Args>
+class Crew {
+ public:
+  Crew(const Args& args, const Launch& launch, int64_t tasks, int64_t elements)
+      : args_(args), launch_(launch), tasks_(tasks), size_(count_workers(launch, tasks, elements)) {
+    Arena measure(nullptr);
+    Worker(measure, args);
+    each_ = measure.used();
+  }
+
+  size_t scratch_bytes() const { return each_ * size_; }
+  bool lacks_scratch() const { return scratch_bytes() > launch_.scratch_bytes; }
+
+  // Calls work(worker, first task, end task) for each worker.
+  template <class Work>
+  void run(Work work) const {
+    share_out(size_, tasks_, [&](int i, int64_t first, int64_t end) { work(worker(i), first, end); });
+  }
+
+  // Adds up, in a fixed order, the sums that the workers have kept.
+  void write_sums() const {
+    Worker total = worker(0);
+    for (int i = 1; i < size_; ++i) total.add_sums(worker(i));
+    total.write_sums();
+  }
+
+ private:
+  Worker worker(int index) const {
+    Arena arena(static_cast<char*>(launch_.scratch) + index * each_);
+    return Worker(arena, args_);
+  }
+
+  const Args& args_;
+  const Launch& launch_;
+  int64_t tasks_;
+  int size_;
+  size_t each_;
+};
 
 }  // namespace oc::OC_TARGET

@@ -1,5 +1,6 @@
 // The six row kernels, put together from the sort, the walk and the slab moves.
 #include "core/entry.h"
+#include "cpu/pages.h"
 #include "cpu/parallel.h"
 #include "cpu/slab.h"
 #include "cpu/sort_row.h"
@@ -8,7 +9,7 @@
 namespace oc::OC_TARGET {
 namespace {
 
-// One thread's buffers. Constructing it touches none of them, so it also measures the scratch.
+// One thread's buffers, and the steps that it takes for each slab.
 template <class L>
 class Worker {
   using T = typename L::T;
@@ -162,24 +163,15 @@ class Worker {
 
 template <class L>
 size_t run(const RowArgs& args, const Launch& launch) {
-  const int64_t slabs = ceil_div<int64_t>(args.rows(), L::kRows);
-  const int workers = count_workers(launch, slabs, args.rows() * args.width);
-  Arena measure(nullptr);
-  Worker<L>(measure, args);
-  const size_t each = measure.used(), needed = each * workers;
-  if (needed > launch.scratch_bytes) return needed;
-
-  const auto worker = [&](int index) {
-    Arena arena(static_cast<char*>(launch.scratch) + index * each);
-    return Worker<L>(arena, args);
-  };
-  share_out(workers, slabs, [&](int i, int64_t first, int64_t end) { worker(i).run(first, end); });
-  if (args.sums_grad_m()) {
-    Worker<L> total = worker(0);
-    for (int i = 1; i < workers; ++i) total.add_sums(worker(i));
-    total.write_sums();
-  }
-  return needed;
+  const int64_t elements = args.rows() * args.width;
+  const Crew<Worker<L>, RowArgs> crew(args, launch, ceil_div<int64_t>(args.rows(), L::kRows), elements);
+  if (crew.lacks_scratch()) return crew.scratch_bytes();
+  expect_writes(args.out.data, elements * element_size(args.out.dtype));
+  if (args.sorts()) expect_writes(args.order.data, elements * element_size(args.order.dtype));
+  if (!args.shared_m) expect_writes(args.grad_m.data, elements * element_size(args.grad_m.dtype));
+  crew.run([](Worker<L> worker, int64_t first, int64_t end) { worker.run(first, end); });
+  if (args.sums_grad_m()) crew.write_sums();
+  return crew.scratch_bytes();
 }
 
 template <class T>

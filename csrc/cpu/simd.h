@@ -176,6 +176,47 @@ OC_INLINE void transpose(V (&v)[N]) {
   }
 }
 
+// Within each group of four lanes, interleaves the lower or upper halves of a and b in runs of kRun.
+template <int kHalf, int kRun>
+struct ZipFours {
+  static constexpr int source(int i, int n) {
+    return i / 4 * 4 + 2 * kHalf + (kRun == 1 ? i % 4 / 2 + i % 2 * n : i % 2 + i % 4 / 2 * n);
+  }
+};
+
+// fields[f][lane] = records[4 * at[lane] + f]. Whole records are loaded and then transposed, which
+// takes a quarter of the loads.
+template <class T>
+OC_INLINE void gather_fours(const T* records, const Bits<T>* at, Vec<T> (&fields)[4]) {
+  if constexpr (sizeof(T) == 8) {
+    for (int f = 0; f < 4; ++f) {
+      T lanes[kLanes<T>];
+      for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = records[4 * at[lane] + f];
+      fields[f] = load<Vec<T>>(lanes);
+    }
+  } else {
+    Vec<T> v[4];
+    OC_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto record = [&](int group) { return load<Vec<T, 4>>(records + 4 * at[4 * group + i]); };
+#if defined(__AVX512F__)
+      v[i] = _mm512_maskz_broadcast_f32x4(0xffff, record(0));
+      v[i] = _mm512_mask_broadcast_f32x4(v[i], 0x00f0, record(1));
+      v[i] = _mm512_mask_broadcast_f32x4(v[i], 0x0f00, record(2));
+      v[i] = _mm512_mask_broadcast_f32x4(v[i], 0xf000, record(3));
+#elif defined(__AVX2__)
+      v[i] = _mm256_set_m128(record(1), record(0));
+#else
+      v[i] = record(0);
+#endif
+    }
+    const Vec<T> a = shuffle<ZipFours<0, 1>>(v[0], v[1]), b = shuffle<ZipFours<0, 1>>(v[2], v[3]);
+    const Vec<T> c = shuffle<ZipFours<1, 1>>(v[0], v[1]), d = shuffle<ZipFours<1, 1>>(v[2], v[3]);
+    fields[0] = shuffle<ZipFours<0, 2>>(a, b), fields[1] = shuffle<ZipFours<1, 2>>(a, b);
+    fields[2] = shuffle<ZipFours<0, 2>>(c, d), fields[3] = shuffle<ZipFours<1, 2>>(c, d);
+  }
+}
+
 // A vector of floats, widened to doubles.
 struct Wide {
   Vec<double> low, high;

@@ -17,7 +17,15 @@ constexpr int kMaxBuckets = 2048;
 // Wider rows would push the current one out of cache if the next were fetched early.
 constexpr int kPrefetchWidth = 16384;
 
-// Elements that make another thread worth waking.
+// The most logits that share one maximum while a head is selected.
+constexpr int kTopBlock = 256;
+
+// Elements of a sort that make another thread worth waking, and how many times more it takes of a
+// kernel that only streams through them.
 constexpr int kElementsPerThread = 8192;
+constexpr int kLightWork = 4;
+
+// Results of this size ask for huge pages.
+constexpr int kHugeResultBytes = 4 << 20;
 
 }  // namespace oc

@@ -10,7 +10,7 @@ constexpr int kWarps = 16;
 
 // A block takes 32 neighbouring values, and each of its warps every 16th part.
 template <class T>
-__global__ void sum_kernel(const double* partial, int parts, int count, View total) {
+__global__ void sum_kernel(const double* partial, int parts, int count, Array total) {
   double* const sums = reinterpret_cast<double*>(shared_memory);
   const int warp = threadIdx.x / kWarp, at = blockIdx.x * kWarp + threadIdx.x % kWarp;
   double sum = 0;
@@ -26,7 +26,7 @@ __global__ void sum_kernel(const double* partial, int parts, int count, View tot
 
 }  // namespace
 
-void sum_parts(const double* partial, int parts, int count, const View& total,
+void sum_parts(const double* partial, int parts, int count, const Array& total,
                const Launch& launch) {
   const Shape shape{ceil_div(count, kWarp), kWarps * kWarp, kWarps * kWarp * sizeof(double)};
   const auto kernel = total.dtype == DType::kFloat64 ? sum_kernel<double> : sum_kernel<float>;

@@ -42,7 +42,7 @@ class Op(abc.ABC):
         options: Options,
         wanted: Sequence[bool],
     ) -> Gradients:
-        """One gradient for each input, or None where it is not wanted."""
+        """One gradient for each input. Those that are not wanted may be None."""
 
     @abc.abstractmethod
     def reference(self, inputs: Tensors, options: Options) -> Tensors: ...
@@ -164,7 +164,8 @@ def _register(op: Op) -> tuple[Any, Any]:
         return list(op.forward(backend, inputs, options, True))
 
     def run_backward(backend: Backend | None, *args: Any) -> list[Tensor]:
-        return [grad for grad in op.backward(backend, *args) if grad is not None]
+        grads, wanted = op.backward(backend, *args), args[-1]
+        return [grad for grad, want in zip(grads, wanted, strict=True) if want and grad is not None]
 
     forward = torch.library.custom_op(
         f"order_calib::{op.name}",

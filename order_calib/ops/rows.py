@@ -74,7 +74,7 @@ def launch(
     backend.launch(
         "rows",
         rows.device,
-        *(kernel, outer, width, inner, dim == len(shape) - 1, shared_m, *formula),
+        *(kernel, outer, inner, width, dim == len(shape) - 1, shared_m, formula),
         *map(describe, (x, m, order, grad, out, grad_m)),
     )
 

@@ -13,7 +13,11 @@ from order_calib.reference.repair import repair
 def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:
     """The twin of `order_calib.sort`."""
     dim = checks.check_rows("x", x, dim)
-    values, indices = torch.sort(x.to(checks.result_type(x)), dim=dim, descending=True, stable=True)
+    x = x.to(checks.result_type(x))
+    if torch.onnx.is_in_onnx_export():
+        values, indices = x.topk(x.shape[dim], dim)  # ONNX has no other sort, and this one is stable
+    else:
+        values, indices = torch.sort(x, dim=dim, descending=True, stable=True)
     return values.contiguous(), indices.contiguous()
 
 
@@ -95,8 +99,10 @@ def _walk(
         wide = torch.float32 if y.device.type == "mps" else torch.float64
         return torch.cat([start, -drops], -1).to(wide).cumsum(-1).to(y.dtype)
 
-    distinct = functional.pad(live & (y[..., :-1] != y[..., 1:]), (1, 0), value=True)
-    value = repair(heights(offset.detach(), gated.detach() * slopes.detach()), distinct)
+    value = heights(offset.detach(), gated.detach() * slopes.detach())
+    if torch.onnx.is_in_onnx_export():
+        return value  # ONNX has no bit cast for the repair, and no use for a gradient
+    value = repair(value, functional.pad(live & (y[..., :-1] != y[..., 1:]), (1, 0), value=True))
 
     # The gradient ignores the repair. It comes from a sum that is zero, even where the result
     # overflows, and has all the formula's derivatives.

@@ -1,0 +1,68 @@
+// The positive network that the integration kernels evaluate, with one or two hidden layers.
+#pragma once
+
+#include "core/activation.h"
+
+namespace oc {
+
+constexpr int kMaxHiddenWidth = 64;
+
+// Where each layer starts in the flat vector of parameters: a weight, then a bias, layer by layer.
+// The middle weight has a row for each unit of the second layer.
+struct Layers {
+  OC_INLINE explicit Layers(const IntegralArgs& args)
+      : first(args.first_width),
+        second(args.second_width),
+        last(second ? second : first),
+        first_bias(first),
+        middle_weight(2 * first),
+        middle_bias(middle_weight + first * second),
+        last_weight(middle_bias + second),
+        last_bias(last_weight + last),
+        count(last_bias + 1) {}
+
+  int first, second, last;  // widths
+  int first_bias, middle_weight, middle_bias, last_weight, last_bias, count;
+};
+
+// Each activation gives its derivative from its value, so only values are kept.
+struct Relu {
+  template <class V>
+  static OC_INLINE V value(V z) {
+    return greater(V{}, z);
+  }
+
+  template <class V>
+  static OC_INLINE V backward(V value, V grad) {
+    return value > 0 ? grad : V{};
+  }
+};
+
+struct Tanh {
+  template <class V>
+  static OC_INLINE V value(V z) {
+    using T = Lane<V>;
+    const V e = exp_negative(T(-2) * magnitude(z)), size = (T(1) - e) / (T(1) + e);
+    return z < 0 ? -size : size;
+  }
+
+  template <class V>
+  static OC_INLINE V backward(V value, V grad) {
+    return grad * (Lane<V>(1) - value * value);
+  }
+};
+
+// elu(z) + 1, which written so would round to zero. It is also its own derivative below 1.
+template <class V>
+OC_INLINE Activated<V> positive(V z) {
+  const V below = exp_negative(lesser(V{}, z));
+  return {below + greater(z, V{}), below};
+}
+
+// Exact at both limits, where Leibniz's rule reads the integrand.
+template <class V>
+OC_INLINE V node_between(V lower, V upper, Lane<V> node) {
+  return lower * (1 - node) + upper * node;
+}
+
+}  // namespace oc

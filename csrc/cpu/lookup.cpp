@@ -1,0 +1,164 @@
+// Maps every logit through a table, and the gradient of that. A task is a run of the flat tensor.
+#include "core/entry.h"
+#include "core/table.h"
+#include "cpu/dense.h"
+#include "cpu/pages.h"
+#include "cpu/parallel.h"
+
+namespace oc::OC_TARGET {
+namespace {
+
+constexpr int kRun = 1024;
+
+template <class T>
+class Worker {
+  using V = Vec<T>;
+  using Pair = Vec<double, 2>;
+  static constexpr int kStep = kLanes<T>;
+
+ public:
+  Worker(Arena& arena, const LookupArgs& args)
+      : args_(args),
+        table_(args),
+        entries_(args.panels + 2),
+        lines_(arena.take<Line>(entries_)),
+        sums_(arena.take<Pair>(args.grad_table.data ? entries_ : 0)),
+        places_(arena.take<Bits<T>>(kRun)),
+        first_(arena.take<T>(kRun + kStep)),
+        second_(arena.take<T>(kRun + kStep)),
+        third_(arena.take<T>(kRun + kStep)) {}
+
+  void run(int64_t first_run, int64_t end_run) {
+    for (int i = 0; i < entries_; ++i) lines_[i] = {table_.value(i), table_.slope(i), table_.cap(i), 0};
+    if (args_.grad_table.data) memset(sums_, 0, entries_ * sizeof(Pair));
+    visit<T>(args_.x, [&](auto* x) {
+      for (int64_t at = first_run * kRun; at < end_run * kRun; at += kRun) {
+        const int count = static_cast<int>(lesser<int64_t>(kRun, args_.count() - at));
+        args_.grad.data ? backward(x + at, at, count) : forward(x + at, at, count);
+      }
+    });
+  }
+
+  void add_sums(const Worker& other) {
+    for (int i = 0; i < entries_; ++i) sums_[i] += other.sums_[i];
+  }
+
+  void write_sums() const {
+    for (int i = 0; i < 2 * entries_; ++i) args_.grad_table.as<T>()[i] = sums_[i / 2][i % 2];
+  }
+
+ private:
+  // An entry as one load fetches it.
+  struct Line {
+    T value, slope, cap, unused;
+  };
+
+  // Replaces `count` logits by their images.
+  void map(T* values, int count) const {
+    const Table<T> table = table_;
+    Bits<T>* const places = places_;
+    for (int i = 0; i < count; i += kStep) {
+      const Place<V> place = table.locate(load<V>(values + i));
+      store(places + i, place.entry);
+      store(values + i, place.offset);
+    }
+    for (int i = 0; i < count; i += kStep) {
+      V fields[4];
+      gather_fours(&lines_->value, places + i, fields);
+      store(values + i, table.interpolate(fields[0], fields[1], fields[2], load<V>(values + i)));
+    }
+  }
+
+  // Puts each element's row maximum in `tops`, and the image of that in `images`.
+  void spread_tops(int64_t at, int count, T* tops, T* images) const {
+    const int64_t inner = args_.inner, width = args_.width;
+    const T* const top = args_.top.as<T>();
+    if (inner > 1) {
+      for (int64_t i = 0, line = at / inner, column = at % inner; i < count; ++line, column = 0) {
+        const int64_t size = lesser(inner - column, count - i);
+        memcpy(tops + i, top + line / width * inner + column, size * sizeof(T));
+        i += size;
+      }
+      memcpy(images, tops, count * sizeof(T));
+      return map(images, count);
+    }
+    const int64_t first_row = at / width;
+    const int rows = static_cast<int>((at + count - 1) / width - first_row) + 1;
+    memcpy(third_, top + first_row, rows * sizeof(T));
+    map(third_, rows);
+    for (int64_t row = 0, i = 0, end = width - at % width; row < rows; ++row, i = end, end += width) {
+      for (; i < lesser<int64_t>(end, count); i += kStep) {
+        store(tops + i, splat<V>(top[first_row + row]));
+        store(images + i, splat<V>(third_[row]));
+      }
+    }
+  }
+
+  template <class Stored>
+  void forward(const Stored* x, int64_t at, int count) const {
+    T *const tops = first_, *const top_images = second_, *const images = third_;
+    T* const out = args_.out.as<T>() + at;
+    spread_tops(at, count, tops, top_images);
+    for (int i = 0; i < count; i += kStep) store(images + i, load_some<T>(x + i, count - i));
+    map(images, count);
+    const T mask_level_image = table_(kMaskLevel<T>);
+    for (int i = 0; i < count; i += kStep) {
+      const V result = keep_top(load_some<T>(x + i, count - i), load<V>(images + i), load<V>(tops + i),
+                                load<V>(top_images + i), mask_level_image);
+      store_some(out + i, count - i, result);
+    }
+  }
+
+  template <class Stored>
+  void backward(const Stored* x, int64_t at, int count) const {
+    const Table<T> table = table_;
+    const T* const grad = args_.grad.as<T>() + at;
+    T *const grads = first_, *const moments = second_;
+    Bits<T>* const places = places_;
+    for (int i = 0; i < count; i += kStep) {
+      const V v = load_some<T>(x + i, count - i), given = load_some<T>(grad + i, count - i);
+      const Place<V> place = table.locate(v);
+      store(places + i, place.entry);
+      store(grads + i, v > kMaskLevel<T> ? given : V{});
+      store(moments + i, v > kMaskLevel<T> ? given * place.offset : V{});
+    }
+    if (args_.out.data) {
+      Stored* const out = args_.out.as<Stored>() + at;
+      for (int i = 0; i < count; i += kStep) {
+        V fields[4];
+        gather_fours(&lines_->value, places + i, fields);
+        store_some(out + i, count - i, load<V>(grads + i) * fields[1]);
+      }
+    }
+    if (args_.grad_table.data) {
+      Pair* const sums = sums_;
+      for (int i = 0; i < count; ++i) sums[places[i]] += Pair{grads[i], moments[i]};
+    }
+  }
+
+  const LookupArgs& args_;
+  Table<T> table_;
+  int entries_;
+  Line* lines_;
+  Pair* sums_;  // this worker's part of the table's gradient
+  Bits<T>* places_;
+  T *first_, *second_, *third_;
+};
+
+template <class T>
+size_t run(const LookupArgs& args, const Launch& launch) {
+  const Crew<Worker<T>, LookupArgs> crew(args, launch, ceil_div<int64_t>(args.count(), kRun), args.count() / kLightWork);
+  if (crew.lacks_scratch()) return crew.scratch_bytes();
+  expect_writes(args.out.data, args.count() * element_size(args.out.dtype));
+  crew.run([](Worker<T> worker, int64_t first, int64_t end) { worker.run(first, end); });
+  if (args.grad_table.data) crew.write_sums();
+  return crew.scratch_bytes();
+}
+
+}  // namespace
+
+size_t run_lookup(const LookupArgs& args, const Launch& launch) {
+  return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
+}
+
+}  // namespace oc::OC_TARGET

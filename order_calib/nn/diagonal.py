@@ -1,0 +1,160 @@
+"""Modules that apply one increasing function to every logit."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from order_calib import checks
+from order_calib.nn.integrand import Integrand
+from order_calib.nn.layers import Hidden
+from order_calib.ops.integrate import integrate
+from order_calib.ops.lookup import lookup
+
+MAX_PANELS = 2**16
+# The kernels number knots in float32.
+MAX_KNOT = 2**21
+MAX_EXPONENT = 100
+# Simpson's rule. A panel is so narrow that more nodes would change nothing.
+_PANEL_STEPS = 2
+# The integrand sees the panels' range as (-4, 4), which suits its random first layer.
+_REACH = 4
+
+
+class TableMap(nn.Module):
+    """A piecewise linear map in weak order: no inversion, and the same set of largest entries."""
+
+    def __init__(self, dim: int, first_knot: int, exponent: int) -> None:
+        super().__init__()
+        self.dim, self.first_knot, self.exponent = dim, first_knot, exponent
+
+    def build_table(self, dtype: torch.dtype) -> Tensor:
+        """A (value, slope) pair for each panel and for each end. See csrc/core/table.h."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        dim = checks.check_rows("x", x, self.dim)
+        table = self.build_table(checks.result_type(x))
+        checks.check_same_device("the module", table, "x", x)
+        return lookup(x, table, dim, self.first_knot, self.exponent)
+
+
+class Temperature(TableMap):
+    """Temperature scaling (Guo et al., 2017): `x / T`, with `T` learned through its logarithm.
+
+    Unlike a plain division, it never merges the largest logit with the next, and keeps masks.
+
+    >>> Temperature(temperature=2.0)(torch.tensor([4.0, -1e9, 1.0]))
+    tensor([ 2.0000e+00, -1.0000e+09,  5.0000e-01], grad_fn=<LookupBackward>)
+    """
+
+    def __init__(self, *, dim: int = -1, temperature: float = 1.0) -> None:
+        super().__init__(dim, 0, 0)
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"temperature must be positive and finite, and it is {temperature}.")
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
+
+    @property
+    def temperature(self) -> Tensor:
+        return self.log_temperature.exp()
+
+    def build_table(self, dtype: torch.dtype) -> Tensor:
+        slope = self.log_temperature.to(dtype).neg().clamp(-80, 80).exp()
+        return torch.stack([torch.zeros_like(slope), slope]).expand(2, 2)
+
+
+class FrozenDiagonal(TableMap):
+    """A `Diagonal` reduced to its table, as `Diagonal.freeze` returns it."""
+
+    table: Tensor
+
+    def __init__(self, panels: int, first_knot: int, exponent: int, *, dim: int = -1) -> None:
+        super().__init__(dim, first_knot, exponent)
+        checks.check_count("panels", panels, 0, MAX_PANELS + 1)
+        checks.check_count("first_knot", first_knot, -MAX_KNOT, MAX_KNOT)
+        checks.check_count("exponent", exponent, -MAX_EXPONENT, MAX_EXPONENT)
+        self.register_buffer("table", torch.zeros(panels + 2, 2))
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The range of logits that the panels cover."""
+        last_knot = self.first_knot + len(self.table) - 2
+        return math.ldexp(self.first_knot, self.exponent), math.ldexp(last_knot, self.exponent)
+
+    def build_table(self, dtype: torch.dtype) -> Tensor:
+        return self.table.to(dtype)
+
+
+class Diagonal(TableMap):
+    """DIAG (Rahimi et al., 2020): `f(t) = slope * ∫₀ᵗ g` on every logit, for a positive network `g`.
+
+    Each call integrates `g` over fixed panels and looks every logit up in the running sum. So the
+    map never falls, whatever the weights, and a logit's cost does not depend on the network. A new
+    module is `slope * x`. It keeps weak order: no inversion, and the same set of largest entries.
+
+    Args:
+        hidden: The widths of the hidden layers of `g`.
+        dim: The axis of classes.
+        bounds: The range that the panels cover. Beyond it the map continues with `slope`.
+        panels: About how many panels there are at most. Their width is a power of two.
+        slope: The base slope.
+
+    >>> Diagonal()(torch.tensor([1.5, -2.0, 40.0])).tolist()
+    [1.5, -2.0, 40.0]
+    """
+
+    def __init__(
+        self,
+        hidden: Hidden = (10, 10),
+        *,
+        dim: int = -1,
+        bounds: tuple[float, float] = (-32.0, 32.0),
+        panels: int = 2048,
+        slope: float = 1.0,
+        activation: str = "relu",
+    ) -> None:
+        low, high = bounds
+        if not (-math.inf < low < high < math.inf and 0 < slope < math.inf):
+            raise ValueError(
+                f"bounds must be finite and increasing, and slope positive: bounds is {bounds} and "
+                f"slope is {slope}."
+            )
+        checks.check_count("panels", panels, 1, MAX_PANELS)
+        step = max((high - low) / panels, max(-low, high) / MAX_KNOT)
+        exponent = min(max(math.ceil(math.log2(step)), -MAX_EXPONENT), MAX_EXPONENT)
+        super().__init__(dim, math.floor(low / 2.0**exponent), exponent)
+        self.panels = math.ceil(high / 2.0**exponent) - self.first_knot
+        self.bounds, self.slope = (low, high), slope
+        self.integrand = Integrand(hidden, activation=activation)
+        for parameter in self.integrand.net[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def build_table(self, dtype: torch.dtype) -> Tensor:
+        (low, high), step = self.bounds, 2.0**self.exponent
+        device = next(self.parameters()).device
+        knots = torch.arange(self.panels + 1, dtype=dtype, device=device)
+        unit = (high - low) / (2 * _REACH)
+        edges = knots * (step / unit) + (self.first_knot * step - (low + high) / 2) / unit
+        areas = integrate(self.integrand, edges[1:], edges[:-1], steps=_PANEL_STEPS)
+        slopes = (areas / edges.diff() * self.slope).clamp(max=torch.finfo(dtype).max ** 0.5)
+
+        # Sums run outward from the knot nearest to zero, where the map is `slope * x`.
+        zero = min(max(-self.first_knot, 0), self.panels)
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        rises = slopes.to(wide) * step
+        origin = rises.new_full((1,), (self.first_knot + zero) * step * self.slope)
+        below = torch.cat([origin, -rises[:zero].flip(0)]).cumsum(0).flip(0)
+        above = torch.cat([origin, rises[zero:]]).cumsum(0)
+        values = torch.cat([below[:1], below, above[1:]]).to(dtype)
+        if device.type != "cpu":
+            # A parallel sum can round a later knot below an earlier one.
+            values = values.cummax(0).values
+        beyond = slopes.new_full((1,), self.slope)
+        return torch.stack([values, torch.cat([beyond, slopes, beyond])], 1)
+
+    def freeze(self) -> FrozenDiagonal:
+        """A module that holds only the present table, and gives the same results without the network."""
+        frozen = FrozenDiagonal(self.panels, self.first_knot, self.exponent, dim=self.dim)
+        with torch.no_grad():
+            frozen.table = self.build_table(checks.result_type(next(self.parameters())))
+        return frozen

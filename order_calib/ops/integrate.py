@@ -1,0 +1,124 @@
+import abc
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from order_calib import checks, reference
+from order_calib.backends import Backend, arrays
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.precision import without_autocast
+from order_calib.reference import network, quadrature
+
+
+class Packed(NamedTuple):
+    """A network as the kernels take it. See csrc/core/integrand.h."""
+
+    parameters: Tensor
+    shift: Tensor | None
+    widths: tuple[int, ...]
+    tanh: bool
+
+
+class Fusable(torch.nn.Module, abc.ABC):
+    """An integrand that may be able to run in the kernels."""
+
+    @abc.abstractmethod
+    def pack(self, upper: Tensor, context: Tensor | None) -> Packed | None:
+        """This network in the type of `upper`, or None if it has to be called."""
+
+
+def integrate(
+    integrand: quadrature.Function,
+    upper: Tensor | float,
+    lower: Tensor | float = 0.0,
+    *,
+    context: Tensor | None = None,
+    steps: int = 50,
+) -> Tensor:
+    """Integrates an elementwise function between each pair of limits, by Clenshaw-Curtis.
+
+    The gradients for the limits follow Leibniz's rule. The backward pass evaluates the integrand
+    again, so memory does not grow with `steps`, and the integrand must not change in between.
+
+    Args:
+        integrand: Called as `g(t)` or `g(t, context)`, where `t` has one more leading axis than the
+            limits. An `oc.nn.Integrand` with one or two hidden layers up to 64 wide runs in one
+            kernel. Anything else runs in chunks of PyTorch, with gradients for all that it uses.
+        upper: The upper limits. Half types give a float32 result.
+        lower: The lower limits, which broadcast with `upper`.
+        context: Features for each integral, along one more trailing axis.
+        steps: From 1 to 4096. The rule has one more node than that.
+
+    >>> integrate(torch.cos, torch.tensor([0.0, torch.pi / 2]))
+    tensor([0., 1.])
+    """
+    if isinstance(integrand, Fusable):
+        upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
+        packed = integrand.pack(upper, context)
+        if packed is not None:
+            inputs = [upper, lower, packed.parameters]
+            if packed.shift is not None:
+                inputs.append(packed.shift)
+            return dispatch(INTEGRATE, inputs, (steps, int(packed.tanh), *packed.widths))[0]
+    return reference.integrate(integrand, upper, lower, context=context, steps=steps)
+
+
+class Integrate(Op):
+    name = "integrate"
+
+    def forward(
+        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+    ) -> Tensors:
+        out = inputs[0].new_empty(inputs[0].shape)
+        _launch(backend, inputs, options, None, out, None, None, None, None)
+        return (out,)
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        upper, lower, parameters, *shift = saved
+        for_upper, for_lower = upper.new_empty(upper.shape), lower.new_empty(lower.shape)
+        for_parameters = parameters.new_zeros(parameters.shape) if wanted[2] else None
+        for_shift = shift[0].new_empty(shift[0].shape) if shift and wanted[3] else None
+        results = for_upper, for_lower, for_parameters, for_shift
+        _launch(backend, saved, options, grad.contiguous(), None, *results)
+        return results[: len(saved)]
+
+    def reference(self, inputs: Tensors, options: Options) -> Tensors:
+        upper, lower, parameters, *shift = inputs
+        steps, tanh, *widths = options
+
+        def integrand(*args: Tensor) -> Tensor:
+            with without_autocast(upper):
+                return network.evaluate(parameters, widths, bool(tanh), *args)
+
+        context = shift[0] if shift else None
+        return (reference.integrate(integrand, upper, lower, context=context, steps=steps),)
+
+
+@functools.cache
+def _rule(steps: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(quadrature.clenshaw_curtis(steps), dtype=dtype, device=device)
+
+
+def _launch(
+    backend: Backend | None, inputs: Tensors, options: Options, *others: Tensor | None
+) -> None:
+    if backend is None or inputs[0].numel() == 0:
+        return
+    upper, lower, parameters, *shift = (t.contiguous() for t in inputs)
+    steps, tanh, first, second = (*options, 0)[:4]
+    rule = _rule(steps, upper.dtype, upper.device)
+    tensors = arrays(rule, upper, lower, parameters, shift[0] if shift else None, *others)
+    backend.launch("integrate", upper.device, upper.numel(), steps + 1, first, second, tanh, *tensors)
+
+
+INTEGRATE = Integrate()

@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from order_calib.backends import Backend, arrays
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.reference import head
+
+
+def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor) -> Tensor:
+    """Writes rows whose heads have been mapped, and continues each with one slope.
+
+    Args:
+        x: Logits, (..., n).
+        indices: The result of `top`, (..., k).
+        heights: The results for those classes, (..., k), in the type that `x` is computed in.
+        slope: (..., 1), in the same type.
+    """
+    return dispatch(TAIL, (x, indices, heights, slope), ())[0]
+
+
+class Tail(Op):
+    name = "tail"
+
+    def forward(
+        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+    ) -> Tensors:
+        x, _, heights, _ = inputs
+        out = heights.new_empty(x.shape)
+        _launch(backend, inputs, None, out, None, None)
+        return (out,)
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        x, _, heights, slope = saved
+        grad_x, grad_heights, grad_slope = (t.new_empty(t.shape) for t in (x, heights, slope))
+        _launch(backend, saved, grad.contiguous(), grad_x, grad_heights, grad_slope)
+        return grad_x, None, grad_heights, grad_slope
+
+    def reference(self, inputs: Tensors, options: Options) -> Tensors:
+        return (head.tail(*inputs),)
+
+
+def _launch(backend: Backend | None, inputs: Tensors, *others: Tensor | None) -> None:
+    x, indices = inputs[:2]
+    if backend is not None and x.numel():
+        dense, width = [t.contiguous() for t in inputs], x.shape[-1]
+        sizes = x.numel() // width, width, indices.shape[-1]
+        backend.launch("tail", x.device, *sizes, *arrays(*dense, *others))
+
+
+TAIL = Tail()

@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from order_calib.backends import Backend, arrays
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.reference import head
+
+
+def top(x: Tensor, k: int) -> Tensor:
+    """The first `k` indices that `sort` would give along the last axis, in one pass."""
+    return dispatch(TOP, (x.detach(),), (k,))[0]
+
+
+class Top(Op):
+    name = "top"
+
+    def forward(
+        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+    ) -> Tensors:
+        x, (k,) = inputs[0].contiguous(), options
+        indices = x.new_empty((*x.shape[:-1], k), dtype=torch.int64)
+        if backend is not None and x.numel():
+            width = x.shape[-1]
+            backend.launch("top", x.device, x.numel() // width, width, k, *arrays(x, indices))
+        return (indices,)
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        return (None,)
+
+    def reference(self, inputs: Tensors, options: Options) -> Tensors:
+        return (head.top(inputs[0], options[0]),)
+
+
+TOP = Top()
