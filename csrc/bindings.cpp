@@ -59,7 +59,7 @@ oc::Launch from_python(const PyLaunch& launch) {
 // Binds an entry point as a method that takes the launch, then the fields of its Args in order.
 template <class... Fields, class Args>
 void bind(py::class_<oc::Kernels>& kernels, const char* name,
-          size_t (*oc::Kernels::* entry)(const Args&, const oc::Launch&)) {
+          size_t (*oc::Kernels::*entry)(const Args&, const oc::Launch&)) {
   const auto call = [entry](const oc::Kernels& self, const PyLaunch& launch, Fields... fields) {
     return (self.*entry)(Args{from_python(fields)...}, from_python(launch));
   };
@@ -72,11 +72,14 @@ PYBIND11_MODULE(_native, module) {
   using A = PyArray;
   using V = PyView;
   py::class_<oc::Kernels> kernels(module, "Kernels", py::module_local());
-  bind<oc::RowKernel, int64_t, int64_t, int, bool, bool, PyFormula, V, V, V, V, V, V>(kernels, "rows", &oc::Kernels::rows);
+  bind<oc::RowKernel, int64_t, int64_t, int, bool, bool, PyFormula, V, V, V, V, V, V>(
+      kernels, "rows", &oc::Kernels::rows);
   bind<int64_t, int, int, A, A>(kernels, "top", &oc::Kernels::top);
   bind<int64_t, int, int, A, A, A, A, A, A, A, A>(kernels, "tail", &oc::Kernels::tail);
-  bind<int64_t, int64_t, int, int, int, double, A, A, A, A, A, A>(kernels, "lookup", &oc::Kernels::lookup);
-  bind<int64_t, int, int, int, bool, A, A, A, A, A, A, A, A, A, A, A>(kernels, "integrate", &oc::Kernels::integrate);
+  bind<int64_t, int64_t, int, int, int, double, A, A, A, A, A, A>(kernels, "lookup",
+                                                                  &oc::Kernels::lookup);
+  bind<int64_t, int, int, int, bool, A, A, A, A, A, A, A, A, A, A, A>(kernels, "integrate",
+                                                                      &oc::Kernels::integrate);
   module.def("cpu_backends", oc::cpu_backends);
   module.def("cuda_kernels", oc::cuda_kernels);
   module.def("cuda_problem", oc::cuda_problem);

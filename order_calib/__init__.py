@@ -1,10 +1,31 @@
 """Fast, exact, order-preserving calibration for PyTorch."""
 
-from order_calib import nn, reference
+from order_calib import metrics, nn, plots, reference
 from order_calib.backends import backend
+from order_calib.fitting.calibrator import Calibrator
+from order_calib.fitting.collect import batches
+from order_calib.fitting.fit import fit
+from order_calib.fitting.report import Report
 from order_calib.ops.cumsum_unsort import cumsum_unsort
 from order_calib.ops.integrate import integrate
 from order_calib.ops.order_preserving import order_preserving
 from order_calib.ops.sort import sort
+from order_calib.storage import load, save
 
-__all__ = ["backend", "cumsum_unsort", "integrate", "nn", "order_preserving", "reference", "sort"]
+__all__ = [
+    "Calibrator",
+    "Report",
+    "backend",
+    "batches",
+    "cumsum_unsort",
+    "fit",
+    "integrate",
+    "load",
+    "metrics",
+    "nn",
+    "order_preserving",
+    "plots",
+    "reference",
+    "save",
+    "sort",
+]

@@ -162,7 +162,8 @@ def prepare_limits(
     except RuntimeError:
         received = " and ".join(f"{name} is {tuple(t.shape)}" for name, t in tensors.items())
         raise ValueError(
-            f"The limits must broadcast with each other, and with context less its last axis: {received}."
+            "The limits must broadcast with each other, and with context less its last axis: "
+            f"{received}."
         ) from None
     is_double = any(t.dtype == torch.float64 for t in tensors.values())
     dtype = torch.float64 if is_double else torch.float32
@@ -171,4 +172,8 @@ def prepare_limits(
         tensor = value if isinstance(value, Tensor) else first.new_full((), value, dtype=dtype)
         return tensor.to(dtype).expand(shape)
 
-    return limit(upper), limit(lower), None if context is None else context.to(dtype).expand(*shape, -1)
+    return (
+        limit(upper),
+        limit(lower),
+        None if context is None else context.to(dtype).expand(*shape, -1),
+    )

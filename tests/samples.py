@@ -1,5 +1,7 @@
 """Inputs and oracles that the tests share."""
 
+import copy
+import functools
 import itertools
 import math
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import order_calib as oc
+from order_calib import backends
 
 # Both sides of every limit in csrc/cpu/tuning.h, of each vector size and network size, and of the
 # saved order's types.
@@ -25,6 +28,15 @@ FORMULAS = [
         ["abs", "square"], [None, "softplus"], ["top", "bottom"]
     )
 ]
+
+MODULES = {
+    "temperature": lambda n, **options: oc.nn.Temperature(**options),
+    "diag": lambda n, **options: oc.nn.Diagonal(6, panels=32, **options),
+    "oi": lambda n, **options: oc.nn.OrderInvariant(n, 8, **options),
+    "op": lambda n, **options: oc.nn.OrderPreserving(n, 8, **options),
+    "oi-head": lambda n, **options: oc.nn.OrderInvariant(n, 8, head=4, **options),
+    "op-head": lambda n, **options: oc.nn.OrderPreserving(n, 8, head=4, **options),
+}
 
 
 def label(value):
@@ -119,3 +131,76 @@ def real_logits(name):
         pytest.skip(f"needs real logits in ../shared/logits/{name}.npz")
     with np.load(path) as arrays:
         return {key: torch.from_numpy(arrays[key]) for key in arrays}
+
+
+def assert_weak_order(x, f):
+    y, indices = x.sort(descending=True, stable=True)
+    g = f.gather(-1, indices)
+    assert not g.isnan().any()
+    assert (g[..., :-1] >= g[..., 1:]).all()
+    assert (g[..., :-1] == g[..., 1:])[y[..., :-1] == y[..., 1:]].all()
+    assert torch.equal(y == y[..., :1], g == g[..., :1])
+
+
+def shaken(module, size=0.3):
+    """The module with random weights, so that it is no longer the identity."""
+    for parameter in module.parameters():
+        parameter.data += size * torch.randn_like(parameter)
+    return module
+
+
+def module_gradients(module, x, grad):
+    """The result, then its gradient for x and for each parameter."""
+    x = x.detach().requires_grad_()
+    out = module(x)
+    return out.detach(), *torch.autograd.grad(out, [x, *module.parameters()], grad.to(out.dtype))
+
+
+def assert_follows_reference(module, x, tolerance):
+    grad = torch.randn(x.shape)
+    actual = module_gradients(module, x, grad)
+    with backends.use(backends.REFERENCE):
+        expected = module_gradients(module, x, grad)
+    for a, e in zip(actual, expected, strict=True):
+        half = max(tolerance, 2 * torch.finfo(a.dtype).eps)
+        assert_close_by_row(torch.atleast_1d(a).double(), torch.atleast_1d(e).double(), half)
+
+
+def miscalibrated(rows, width, seed=0):
+    """Logits and labels that no temperature can calibrate: the top gap is too wide, by class."""
+    generator = torch.Generator().manual_seed(seed)
+    truth = 2 * torch.randn(rows, width, generator=generator)
+    labels = truth.softmax(1).multinomial(1, generator=generator)[:, 0]
+    values, indices = truth.topk(2)
+    stretch = (2 + 3 * (indices[:, :1] % 2)) * (values[:, :1] - values[:, 1:])
+    return (truth + truth.relu()).scatter_add(1, indices[:, :1], stretch), labels
+
+
+# Options for oc.fit that between them build every kind of fitted map.
+FITS = {
+    "auto": {},
+    "head": {"head": 3},
+    "temperature": {"method": "temperature"},
+    "diag": {"method": "diag"},
+    "paper-oi": {"method": "oi", "hidden": (4,)},
+    "paper-op": {"method": "op", "hidden": (4, 4)},
+    "vector": {"method": "vector"},
+    "dirichlet": {"method": "dirichlet"},
+    "unconstrained": {"method": "unconstrained", "hidden": 4},
+    "probabilities": {"probabilities": True, "method": "oi"},
+}
+
+
+def scores_for(name, rows, seed):
+    logits, labels = miscalibrated(rows, 6, seed)
+    return (logits.softmax(1) if name == "probabilities" else logits), labels
+
+
+@functools.cache
+def _fitted(name):
+    return oc.fit(*scores_for(name, 900, 0), folds=2, guard=False, **FITS[name])
+
+
+def fitted(name):
+    """A calibrator for six classes."""
+    return copy.deepcopy(_fitted(name))

@@ -1,7 +1,7 @@
 // An increasing, piecewise linear map, given by a table.
 //
-// Knot j lies at (first_knot + j) * step, and the step is a power of two, so knots and the choice of
-// panel are exact. The table has a (value, slope) entry for each panel and one more at each end,
+// Knot j lies at (first_knot + j) * step, and the step is a power of two, so knots and the choice
+// of panel are exact. The table has a (value, slope) entry for each panel and one more at each end,
 // for all that lies beyond. An entry's value belongs to its left knot; the first entry has none,
 // and uses its right one. A result is capped at the next entry's value, so that rounding cannot
 // make the map fall at a knot.
@@ -36,7 +36,8 @@ class Table {
     const V scaled = lesser(greater(x * density_, splat<V>(first_ - 1)), splat<V>(end_));
     const V nearest = (scaled + kRound) - kRound;
     const V knot = nearest > scaled ? nearest - 1 : nearest;
-    const Bits<V> entry = bit_cast<Bits<V>>(knot + kRound) - bit_cast<Bits<T>>(kRound + (first_ - 1));
+    const Bits<V> entry =
+        bit_cast<Bits<V>>(knot + kRound) - bit_cast<Bits<T>>(kRound + (first_ - 1));
     // If x * density_ underflows, x lies just left of its knot.
     return {entry, knot < first_ ? x - first_ * step_ : greater(V{}, x - knot * step_)};
   }

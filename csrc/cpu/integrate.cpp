@@ -87,7 +87,9 @@ class Worker {
 
   OC_INLINE B points(int node) const {
     B t;
-    each([&](int v) { t.v[v] = node_between(lower_.v[v], upper_.v[v], args_.rule.as<T>()[2 * node]); });
+    each([&](int v) {
+      t.v[v] = node_between(lower_.v[v], upper_.v[v], args_.rule.as<T>()[2 * node]);
+    });
     return t;
   }
 
@@ -179,7 +181,8 @@ class Worker {
         at_limit.v[v] = (node ? grad.v[v] : -grad.v[v]) * g.value;
         at_output.v[v] = grad.v[v] * (upper_.v[v] - lower_.v[v]) * weight * g.derivative;
       });
-      if (node == 0 || node == last_node) write(node ? args_.grad_upper : args_.grad_lower, at_limit);
+      if (node == 0 || node == last_node)
+        write(node ? args_.grad_upper : args_.grad_lower, at_limit);
       if (inward) propagate(t, at_output);
     }
     by_unit(args_.grad_shift, grad_bias_, [](T& out, T sum) { out = sum; });
@@ -205,7 +208,8 @@ class Worker {
 template <class T, class Activation>
 size_t run(const IntegralArgs& args, const Launch& launch) {
   using W = Worker<T, Activation>;
-  const Crew<W, IntegralArgs> crew(args, launch, ceil_div<int64_t>(args.count, kPoints<T>), args.count * args.nodes);
+  const Crew<W, IntegralArgs> crew(args, launch, ceil_div<int64_t>(args.count, kPoints<T>),
+                                   args.count * args.nodes);
   if (crew.lacks_scratch()) return crew.scratch_bytes();
   crew.run([](W worker, int64_t first, int64_t end) { worker.run(first, end); });
   if (args.grad_parameters.data) crew.write_sums();

@@ -29,7 +29,8 @@ class Worker {
         third_(arena.take<T>(kRun + kStep)) {}
 
   void run(int64_t first_run, int64_t end_run) {
-    for (int i = 0; i < entries_; ++i) lines_[i] = {table_.value(i), table_.slope(i), table_.cap(i), 0};
+    for (int i = 0; i < entries_; ++i)
+      lines_[i] = {table_.value(i), table_.slope(i), table_.cap(i), 0};
     if (args_.grad_table.data) memset(sums_, 0, entries_ * sizeof(Pair));
     visit<T>(args_.x, [&](auto* x) {
       for (int64_t at = first_run * kRun; at < end_run * kRun; at += kRun) {
@@ -86,7 +87,8 @@ class Worker {
     const int rows = static_cast<int>((at + count - 1) / width - first_row) + 1;
     memcpy(third_, top + first_row, rows * sizeof(T));
     map(third_, rows);
-    for (int64_t row = 0, i = 0, end = width - at % width; row < rows; ++row, i = end, end += width) {
+    for (int64_t row = 0, i = 0, end = width - at % width; row < rows;
+         ++row, i = end, end += width) {
       for (; i < lesser<int64_t>(end, count); i += kStep) {
         store(tops + i, splat<V>(top[first_row + row]));
         store(images + i, splat<V>(third_[row]));
@@ -103,8 +105,8 @@ class Worker {
     map(images, count);
     const T mask_level_image = table_(kMaskLevel<T>);
     for (int i = 0; i < count; i += kStep) {
-      const V result = keep_top(load_some<T>(x + i, count - i), load<V>(images + i), load<V>(tops + i),
-                                load<V>(top_images + i), mask_level_image);
+      const V result = keep_top(load_some<T>(x + i, count - i), load<V>(images + i),
+                                load<V>(tops + i), load<V>(top_images + i), mask_level_image);
       store_some(out + i, count - i, result);
     }
   }
@@ -147,7 +149,8 @@ class Worker {
 
 template <class T>
 size_t run(const LookupArgs& args, const Launch& launch) {
-  const Crew<Worker<T>, LookupArgs> crew(args, launch, ceil_div<int64_t>(args.count(), kRun), args.count() / kLightWork);
+  const Crew<Worker<T>, LookupArgs> crew(args, launch, ceil_div<int64_t>(args.count(), kRun),
+                                         args.count() / kLightWork);
   if (crew.lacks_scratch()) return crew.scratch_bytes();
   expect_writes(args.out.data, args.count() * element_size(args.out.dtype));
   crew.run([](Worker<T> worker, int64_t first, int64_t end) { worker.run(first, end); });

@@ -33,7 +33,8 @@ OC_INLINE void multiply(Matrix<T> weight, const Batch<T>* in, Finish finish, int
       OC_UNROLL
       for (int r = 0; r < kRows; ++r) {
         OC_UNROLL
-        for (int v = 0; v < kBatchVectors; ++v) sums[r].v[v] += in[column].v[v] * w[r * weight.row_stride];
+        for (int v = 0; v < kBatchVectors; ++v)
+          sums[r].v[v] += in[column].v[v] * w[r * weight.row_stride];
       }
     }
     OC_UNROLL

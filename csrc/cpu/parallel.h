@@ -52,7 +52,8 @@ class Crew {
   // Calls work(worker, first task, end task) for each worker.
   template <class Work>
   void run(Work work) const {
-    share_out(size_, tasks_, [&](int i, int64_t first, int64_t end) { work(worker(i), first, end); });
+    share_out(size_, tasks_,
+              [&](int i, int64_t first, int64_t end) { work(worker(i), first, end); });
   }
 
   // Adds up, in a fixed order, the sums that the workers have kept.

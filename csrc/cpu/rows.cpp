@@ -164,7 +164,8 @@ class Worker {
 template <class L>
 size_t run(const RowArgs& args, const Launch& launch) {
   const int64_t elements = args.rows() * args.width;
-  const Crew<Worker<L>, RowArgs> crew(args, launch, ceil_div<int64_t>(args.rows(), L::kRows), elements);
+  const Crew<Worker<L>, RowArgs> crew(args, launch, ceil_div<int64_t>(args.rows(), L::kRows),
+                                      elements);
   if (crew.lacks_scratch()) return crew.scratch_bytes();
   expect_writes(args.out.data, elements * element_size(args.out.dtype));
   if (args.sorts()) expect_writes(args.order.data, elements * element_size(args.order.dtype));

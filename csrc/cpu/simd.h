@@ -176,7 +176,8 @@ OC_INLINE void transpose(V (&v)[N]) {
   }
 }
 
-// Within each group of four lanes, interleaves the lower or upper halves of a and b in runs of kRun.
+// Within each group of four lanes, interleaves the lower or upper halves of a and b in runs of
+// kRun.
 template <int kHalf, int kRun>
 struct ZipFours {
   static constexpr int source(int i, int n) {
@@ -198,7 +199,9 @@ OC_INLINE void gather_fours(const T* records, const Bits<T>* at, Vec<T> (&fields
     Vec<T> v[4];
     OC_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const auto record = [&](int group) { return load<Vec<T, 4>>(records + 4 * at[4 * group + i]); };
+      const auto record = [&](int group) {
+        return load<Vec<T, 4>>(records + 4 * at[4 * group + i]);
+      };
 #if defined(__AVX512F__)
       v[i] = _mm512_maskz_broadcast_f32x4(0xffff, record(0));
       v[i] = _mm512_mask_broadcast_f32x4(v[i], 0x00f0, record(1));

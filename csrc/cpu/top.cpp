@@ -86,7 +86,8 @@ class Selector {
 
 template <class T>
 size_t run(const TopArgs& args, const Launch& launch) {
-  const Crew<Selector<T>, TopArgs> crew(args, launch, args.rows, args.rows * args.width / kLightWork);
+  const Crew<Selector<T>, TopArgs> crew(args, launch, args.rows,
+                                        args.rows * args.width / kLightWork);
   if (crew.lacks_scratch()) return crew.scratch_bytes();
   crew.run([&](Selector<T> select, int64_t first, int64_t end) {
     visit<T>(args.x, [&](auto* x) {

@@ -21,7 +21,9 @@ OC_DEVICE Four<T> load_four(const T* from) {
 }
 
 // Warps that a network needs.
-OC_INLINE int count_warps(const Layers& at) { return ceil_div(greater(at.first, at.second), kUnits); }
+OC_INLINE int count_warps(const Layers& at) {
+  return ceil_div(greater(at.first, at.second), kUnits);
+}
 
 template <class T>
 struct NetworkBuffers {
@@ -137,7 +139,8 @@ class Network {
     if constexpr (NetworkBuffers<T>::kStagesMiddle) {
       return load_four(buffers_.middle + j * buffers_.units + i);
     } else {
-      return {{global_middle(j, i), global_middle(j, i + 1), global_middle(j, i + 2), global_middle(j, i + 3)}};
+      return {{global_middle(j, i), global_middle(j, i + 1), global_middle(j, i + 2),
+               global_middle(j, i + 3)}};
     }
   }
 

@@ -47,11 +47,13 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(IntegralArgs args)
 
 // Adds the threads' sums to the block's, each of which has one owner.
 template <class T, class Activation>
-OC_DEVICE void add_sums(const Network<T, Activation>& network, const NetworkSums<T>& own, bool fresh, double* sums) {
+OC_DEVICE void add_sums(const Network<T, Activation>& network, const NetworkSums<T>& own,
+                        bool fresh, double* sums) {
   const Layers& at = network.at;
   const auto add = [&](int index, T value) { sums[index] = fresh ? value : sums[index] + value; };
   const auto add_over_points = [&](bool exists, int index, T value) {
-    for (int distance = 1; distance < kWarp; distance *= 2) value += shuffle(value, network.lane ^ distance);
+    for (int distance = 1; distance < kWarp; distance *= 2)
+      value += shuffle(value, network.lane ^ distance);
     if (exists && network.lane == 0) add(index, value);
   };
   add_over_points(network.unit == 0, at.last_bias, own.last_bias);
@@ -65,7 +67,8 @@ OC_DEVICE void add_sums(const Network<T, Activation>& network, const NetworkSums
     OC_UNROLL
     for (int half = 0; half < kMaxHiddenWidth / kWarp; ++half) {
       const int i = half * kWarp + network.lane;
-      if (j < at.second && i < at.first) add(at.middle_weight + j * at.first + i, own.middle[u][half]);
+      if (j < at.second && i < at.first)
+        add(at.middle_weight + j * at.first + i, own.middle[u][half]);
     }
   }
 }
@@ -96,7 +99,8 @@ __global__ void __launch_bounds__(kMaxThreads) backward_kernel(IntegralArgs args
         if (network.unit + u < args.first_width) grad_shift[network.unit + u] = sums.first_bias[u];
       }
     }
-    if (partial) add_sums(network, sums, tile == blockIdx.x, partial + blockIdx.x * network.at.count);
+    if (partial)
+      add_sums(network, sums, tile == blockIdx.x, partial + blockIdx.x * network.at.count);
   }
 }
 
@@ -104,7 +108,8 @@ template <class T, class Activation>
 size_t run(const IntegralArgs& args, const Launch& launch) {
   const Layers at(args);
   const int warps = count_warps(at);
-  Shape shape{ceil_div<int64_t>(args.count, kWarp), warps * kWarp, shared_bytes<NetworkBuffers<T>>(warps)};
+  Shape shape{ceil_div<int64_t>(args.count, kWarp), warps * kWarp,
+              shared_bytes<NetworkBuffers<T>>(warps)};
   if (!args.grad.data) {
     launch_kernel(forward_kernel<T, Activation>, shape, launch, args);
     return 0;

@@ -64,7 +64,8 @@ struct Buffers {
 // Adds each staged term to its entry's sum. The thread that sees an entry's run end adds it, so no
 // two threads touch one sum.
 template <class T>
-OC_DEVICE void add_by_entry(const Buffers<T>& buffers, const Entry<float> (&sorted)[kItems], double* sums) {
+OC_DEVICE void add_by_entry(const Buffers<T>& buffers, const Entry<float> (&sorted)[kItems],
+                            double* sums) {
   const auto term = [&](int k) { return Run{buffers.terms[sorted[k].index], sorted[k].key}; };
   Run own = Run::none();
   OC_UNROLL
@@ -88,7 +89,8 @@ __global__ void __launch_bounds__(kWideThreads) backward_kernel(LookupArgs args,
   double* const sums = partial ? partial + int64_t{blockIdx.x} * size : nullptr;
   for (int i = me; sums && i < size; i += kWideThreads) sums[i] = 0;
 
-  for (int64_t start = int64_t{blockIdx.x} * kWideTile; start < args.count(); start += int64_t{gridDim.x} * kWideTile) {
+  for (int64_t start = int64_t{blockIdx.x} * kWideTile; start < args.count();
+       start += int64_t{gridDim.x} * kWideTile) {
     T grads[kItems], moments[kItems];
     Entry<float> sorted[kItems];
     read_tile(args, start, moments);
@@ -109,7 +111,8 @@ __global__ void __launch_bounds__(kWideThreads) backward_kernel(LookupArgs args,
     OC_UNROLL
     for (int field = 0; field < 2; ++field) {
       OC_UNROLL
-      for (int k = 0; k < kItems; ++k) buffers.terms[k * kWideThreads + me] = field ? moments[k] : grads[k];
+      for (int k = 0; k < kItems; ++k)
+        buffers.terms[k * kWideThreads + me] = field ? moments[k] : grads[k];
       __syncthreads();  // the terms are staged
       add_by_entry(buffers, sorted, sums + field);
       __syncthreads();  // nobody still reads them
@@ -122,7 +125,8 @@ size_t run(const LookupArgs& args, const Launch& launch) {
   Shape shape{ceil_div<int64_t>(args.count(), kWideTile), kWideThreads};
   if (!args.grad.data) {
     const bool small = args.count() <= kLargest<int32_t>;
-    launch_kernel(small ? forward_kernel<T, uint32_t> : forward_kernel<T, uint64_t>, shape, launch, args);
+    launch_kernel(small ? forward_kernel<T, uint32_t> : forward_kernel<T, uint64_t>, shape, launch,
+                  args);
     return 0;
   }
   shape.shared_bytes = shared_bytes<Buffers<T>>();

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kWideThreads) forward_kernel(TailArgs args, in
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWideThreads) backward_kernel(TailArgs args, int tiles, Sums* partial) {
+__global__ void __launch_bounds__(kWideThreads)
+    backward_kernel(TailArgs args, int tiles, Sums* partial) {
   Arena shared(shared_memory);
   const BlockGroup block(shared, kWideThreads);
   const int64_t row = blockIdx.x / tiles;
@@ -68,12 +69,14 @@ __global__ void __launch_bounds__(kWideThreads) backward_kernel(TailArgs args, i
 
 // A block a row.
 template <class T>
-__global__ void __launch_bounds__(kWideThreads) finish_kernel(TailArgs args, int tiles, const Sums* partial) {
+__global__ void __launch_bounds__(kWideThreads)
+    finish_kernel(TailArgs args, int tiles, const Sums* partial) {
   Arena shared(shared_memory);
   const BlockGroup block(shared, kWideThreads);
   const int64_t row = blockIdx.x;
   Sums own{};
-  for (int tile = threadIdx.x; tile < tiles; tile += kWideThreads) own = own + partial[row * tiles + tile];
+  for (int tile = threadIdx.x; tile < tiles; tile += kWideThreads)
+    own = own + partial[row * tiles + tile];
   const Sums total = block.reduce(own, Plus{}, Sums{});
   const Tail<T> tail(args, row);
   for (int rank = threadIdx.x; rank < args.k; rank += kWideThreads) {

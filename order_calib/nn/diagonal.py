@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from order_calib import checks
 from order_calib.nn.integrand import Integrand
-from order_calib.nn.layers import Hidden
+from order_calib.nn.layers import Hidden, hidden_widths
 from order_calib.ops.integrate import integrate
 from order_calib.ops.lookup import lookup
 
@@ -19,6 +19,12 @@ MAX_EXPONENT = 100
 _PANEL_STEPS = 2
 # The integrand sees the panels' range as (-4, 4), which suits its random first layer.
 _REACH = 4
+
+
+def _checked_knots(first_knot: int, exponent: int) -> tuple[int, int]:
+    checks.check_count("first_knot", first_knot, -MAX_KNOT, MAX_KNOT)
+    checks.check_count("exponent", exponent, -MAX_EXPONENT, MAX_EXPONENT)
+    return first_knot, exponent
 
 
 class TableMap(nn.Module):
@@ -69,16 +75,22 @@ class FrozenDiagonal(TableMap):
     table: Tensor
 
     def __init__(self, panels: int, first_knot: int, exponent: int, *, dim: int = -1) -> None:
-        super().__init__(dim, first_knot, exponent)
+        super().__init__(dim, *_checked_knots(first_knot, exponent))
         checks.check_count("panels", panels, 0, MAX_PANELS + 1)
-        checks.check_count("first_knot", first_knot, -MAX_KNOT, MAX_KNOT)
-        checks.check_count("exponent", exponent, -MAX_EXPONENT, MAX_EXPONENT)
+        self.panels = panels
         self.register_buffer("table", torch.zeros(panels + 2, 2))
+
+    # A table means nothing without its knots, so they travel in the state_dict too.
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.first_knot, self.exponent], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.first_knot, self.exponent = _checked_knots(*state.tolist())
 
     @property
     def bounds(self) -> tuple[float, float]:
         """The range of logits that the panels cover."""
-        last_knot = self.first_knot + len(self.table) - 2
+        last_knot = self.first_knot + self.panels
         return math.ldexp(self.first_knot, self.exponent), math.ldexp(last_knot, self.exponent)
 
     def build_table(self, dtype: torch.dtype) -> Tensor:
@@ -122,9 +134,10 @@ class Diagonal(TableMap):
         checks.check_count("panels", panels, 1, MAX_PANELS)
         step = max((high - low) / panels, max(-low, high) / MAX_KNOT)
         exponent = min(max(math.ceil(math.log2(step)), -MAX_EXPONENT), MAX_EXPONENT)
-        super().__init__(dim, math.floor(low / 2.0**exponent), exponent)
-        self.panels = math.ceil(high / 2.0**exponent) - self.first_knot
-        self.bounds, self.slope = (low, high), slope
+        super().__init__(dim, *_checked_knots(math.floor(low / 2.0**exponent), exponent))
+        self._count = math.ceil(high / 2.0**exponent) - self.first_knot
+        self.bounds, self.panels, self.slope = (low, high), panels, slope
+        self.hidden, self.activation = hidden_widths(hidden), activation
         self.integrand = Integrand(hidden, activation=activation)
         for parameter in self.integrand.net[-1].parameters():
             nn.init.zeros_(parameter)
@@ -132,14 +145,14 @@ class Diagonal(TableMap):
     def build_table(self, dtype: torch.dtype) -> Tensor:
         (low, high), step = self.bounds, 2.0**self.exponent
         device = next(self.parameters()).device
-        knots = torch.arange(self.panels + 1, dtype=dtype, device=device)
+        knots = torch.arange(self._count + 1, dtype=dtype, device=device)
         unit = (high - low) / (2 * _REACH)
         edges = knots * (step / unit) + (self.first_knot * step - (low + high) / 2) / unit
         areas = integrate(self.integrand, edges[1:], edges[:-1], steps=_PANEL_STEPS)
         slopes = (areas / edges.diff() * self.slope).clamp(max=torch.finfo(dtype).max ** 0.5)
 
         # Sums run outward from the knot nearest to zero, where the map is `slope * x`.
-        zero = min(max(-self.first_knot, 0), self.panels)
+        zero = min(max(-self.first_knot, 0), self._count)
         wide = torch.float32 if device.type == "mps" else torch.float64
         rises = slopes.to(wide) * step
         origin = rises.new_full((1,), (self.first_knot + zero) * step * self.slope)
@@ -154,7 +167,7 @@ class Diagonal(TableMap):
 
     def freeze(self) -> FrozenDiagonal:
         """A module that holds only the present table, and gives the same results without the network."""
-        frozen = FrozenDiagonal(self.panels, self.first_knot, self.exponent, dim=self.dim)
+        frozen = FrozenDiagonal(self._count, self.first_knot, self.exponent, dim=self.dim)
         with torch.no_grad():
             frozen.table = self.build_table(checks.result_type(next(self.parameters())))
         return frozen

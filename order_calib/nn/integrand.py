@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -26,7 +28,9 @@ class Integrand(Fusable):
     torch.Size([5])
     """
 
-    def __init__(self, hidden: Hidden, *, context_features: int = 0, activation: str = "relu") -> None:
+    def __init__(
+        self, hidden: Hidden, *, context_features: int = 0, activation: str = "relu"
+    ) -> None:
         super().__init__()
         checks.check_count("context_features", context_features, 0, MAX_WIDTH)
         checks.check_choice("activation", activation, tuple(_ACTIVATIONS))
@@ -69,8 +73,8 @@ class Integrand(Fusable):
         """Whether the kernels compute what a call would: nothing is overridden, swapped or hooked."""
         if not 1 <= len(self.hidden) <= 2 or max(self.hidden) > MAX_HIDDEN_WIDTH:
             return False
-        kinds = [Dense, _ACTIVATIONS[self.activation]] * len(self.hidden) + [Dense]
-        layers = list(self.net)
+        kinds: list[Any] = [Dense, _ACTIVATIONS[self.activation]] * len(self.hidden) + [Dense]
+        layers: list[Any] = list(self.net)
         return (
             type(self).forward is Integrand.forward
             and [type(layer).forward for layer in layers] == [kind.forward for kind in kinds]

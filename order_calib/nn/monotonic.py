@@ -25,7 +25,12 @@ class Monotonic(nn.Module):
     """
 
     def __init__(
-        self, hidden: Hidden, *, context_features: int = 0, steps: int = 50, activation: str = "relu"
+        self,
+        hidden: Hidden,
+        *,
+        context_features: int = 0,
+        steps: int = 50,
+        activation: str = "relu",
     ) -> None:
         super().__init__()
         checks.check_count("steps", steps, 1, checks.MAX_STEPS)
@@ -47,19 +52,22 @@ class Monotonic(nn.Module):
         return self._affine(slope, context)[1] * slope
 
     def inverse(self, y: Tensor, context: Tensor | None = None) -> Tensor:
-        """A point whose image is `y`, or NaN where there is none. It has first derivatives.
+        """A point whose image is `y`, or NaN where there is none. It has two derivatives.
 
         The search reads values on the host, so it waits for the device and does not compile.
         """
         y, _, context = checks.prepare_limits(y, 0.0, context, self.steps)
         with torch.no_grad():
             x = _solve(lambda x: self(x, context), y)
-        # The implicit function theorem: a Newton step of no length has the inverse's derivatives.
         found = x.isfinite()
-        root = torch.where(found, x, 0.0)
-        miss = torch.where(found, y, 0.0) - self(root, context)
-        slope = self.derivative(root, context).detach().clamp(min=torch.finfo(x.dtype).tiny)
-        return x + torch.where(found, (miss - miss.detach()) / slope, 0.0)
+        root, target = torch.where(found, x, 0.0), torch.where(found, y, 0.0)
+        if torch.is_grad_enabled():
+            # Newton steps of no length: each gives the root one more order of its derivatives.
+            slope = self.derivative(root, context).detach().clamp(min=torch.finfo(x.dtype).tiny)
+            for _ in range(2):
+                miss = target - self(root, context)
+                root = root + (miss - miss.detach()) / slope
+        return torch.where(found, root, torch.nan)
 
     def _affine(self, like: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
         if context is None or not self.integrand.context_features:

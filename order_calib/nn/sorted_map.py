@@ -13,11 +13,15 @@ from order_calib.ops.tail import tail
 from order_calib.ops.top import top
 from order_calib.reference.weak_order import MARGIN, MASK_LEVEL, just_under
 
+# Where softplus is 1.
+UNIT_SLOPE = math.log(math.e - 1)
+
 
 class SortedMap(nn.Module):
     """Sorts each row or its head, asks `slopes` how to scale each gap, and writes the row back."""
 
-    # Whether the largest result is 0, with a margin over the next. Otherwise it is the largest logit.
+    # Whether the largest result is 0, with a margin over the next. Otherwise it is the largest
+    # logit.
     zero_top = False
 
     def __init__(self, num_classes: int, dim: int, head: int | None) -> None:
@@ -54,12 +58,19 @@ class SortedMap(nn.Module):
         out = cumsum_unsort(functional.threshold(values, MASK_LEVEL, -math.inf), indices, m)
         if self.zero_top:
             out = torch.where((x == first) & (out == offset), 0.0, out)
-        # Masks are -inf now. Finite ones become finite again, as their users meant them to be.
-        lowest = out.detach().nan_to_num(neginf=torch.finfo(out.dtype).max).amin(-1, keepdim=True)
-        return torch.maximum(out, x.detach().clamp(max=just_under(lowest) - 1024))
+        return restore_masks(out, x)
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, dim={self.dim}, head={self.head}"
+
+
+def restore_masks(out: Tensor, x: Tensor) -> Tensor:
+    """Makes the finite masks of `x`, which are -inf in `out`, finite again, with probability 0.
+
+    People choose a finite mask so that `0 * mask` is not NaN.
+    """
+    lowest = out.detach().nan_to_num(neginf=torch.finfo(out.dtype).max).amin(-1, keepdim=True)
+    return torch.maximum(out, torch.minimum(x.detach(), just_under(lowest) - 1024))
 
 
 def without_masks(logits: Tensor) -> Tensor:

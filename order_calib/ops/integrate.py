@@ -118,7 +118,9 @@ def _launch(
     steps, tanh, first, second = (*options, 0)[:4]
     rule = _rule(steps, upper.dtype, upper.device)
     tensors = arrays(rule, upper, lower, parameters, shift[0] if shift else None, *others)
-    backend.launch("integrate", upper.device, upper.numel(), steps + 1, first, second, tanh, *tensors)
+    backend.launch(
+        "integrate", upper.device, upper.numel(), steps + 1, first, second, tanh, *tensors
+    )
 
 
 INTEGRATE = Integrate()

@@ -16,7 +16,8 @@ def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor) -> Tensor:
         heights: The results for those classes, (..., k), in the type that `x` is computed in.
         slope: (..., 1), in the same type.
     """
-    return dispatch(TAIL, (x, indices, heights, slope), ())[0]
+    # It has no options, but torch.library cannot differentiate an op with an empty list.
+    return dispatch(TAIL, (x, indices, heights, slope), (0,))[0]
 
 
 class Tail(Op):

@@ -37,6 +37,11 @@ def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor) -> Tensor:
     ceiling = mask_ceiling(line(torch.full_like(edge, MASK_LEVEL)), heights[..., :1])
     live = x > MASK_LEVEL
     value = torch.where(live, line(x), torch.minimum(x, ceiling))
-    gap = torch.where(live, edge - x, 0.0).clamp(max=largest)
-    change = base - base.detach() - (gap - gap.detach()) * slope - gap.detach() * (slope - slope.detach())
+    gap = torch.where(live & (x <= edge), edge - x, 0.0).clamp(max=largest)
+    change = (
+        base
+        - base.detach()
+        - (gap - gap.detach()) * slope
+        - gap.detach() * (slope - slope.detach())
+    )
     return with_gradient_of(torch.where(live, change, 0.0), value).scatter(-1, indices, heights)

@@ -84,7 +84,7 @@ def _in_chunks(
 
 def _with_present_parameters(module: torch.nn.Module) -> Function:
     """The backward pass may come after a `functional_call` has put other parameters back."""
-    state = dict(module.named_parameters())
+    state: dict[str, Tensor] = dict(module.named_parameters())
 
     def call(*args: Tensor) -> Tensor:
         if all(state.get(name) is p for name, p in module.named_parameters()):
@@ -111,6 +111,6 @@ def _check_values(values: Tensor, t: Tensor) -> None:
     pairs = zip(reversed(values.shape), reversed(t.shape), strict=False)
     if values.ndim > t.ndim or any(a != b and a != 1 for a, b in pairs):
         raise ValueError(
-            f"The integrand must give one value for each t: t is {tuple(t.shape)} and its result is "
-            f"{tuple(values.shape)}. The first axis of t holds nodes."
+            f"The integrand must give one value for each t: t is {tuple(t.shape)} and its result "
+            f"is {tuple(values.shape)}. The first axis of t holds nodes."
         )

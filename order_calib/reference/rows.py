@@ -15,7 +15,9 @@ def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:
     dim = checks.check_rows("x", x, dim)
     x = x.to(checks.result_type(x))
     if torch.onnx.is_in_onnx_export():
-        values, indices = x.topk(x.shape[dim], dim)  # ONNX has no other sort, and this one is stable
+        values, indices = x.topk(
+            x.shape[dim], dim
+        )  # ONNX has no other sort, and this one is stable
     else:
         values, indices = torch.sort(x, dim=dim, descending=True, stable=True)
     return values.contiguous(), indices.contiguous()

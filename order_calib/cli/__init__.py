@@ -1,0 +1,1 @@
+"""The `order-calib` command."""

@@ -1,0 +1,115 @@
+"""Compares every backend that can run here with the reference."""
+
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import order_calib as oc
+from order_calib import backends
+
+# One width for each design of the row kernels.
+_WIDTHS = (3, 10, 100, 1000, 4096, 5000)
+_TOLERANCE = 1e-3
+
+
+class _Op(nn.Module):
+    def __init__(self, op: Callable[[Tensor, Tensor], Tensor], width: int) -> None:
+        super().__init__()
+        self.op, self.m = op, nn.Parameter(torch.randn(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.op(x, self.m)
+
+
+def _cases() -> Iterator[tuple[str, nn.Module, int]]:
+    for width in _WIDTHS:
+        fused = functools.partial(oc.order_preserving, activation="softplus")
+        yield f"order_preserving, {width} classes", _Op(fused, width), width
+        yield (
+            f"sort and cumsum_unsort, {width} classes",
+            _Op(lambda x, m: oc.cumsum_unsort(*oc.sort(x), m), width),
+            width,
+        )
+    yield "head and tail", oc.nn.OrderInvariant(20000, 8, head=8), 20000
+    yield "lookup", oc.nn.Diagonal(activation="tanh"), 100
+    for hidden in [(8,), (50, 50)]:
+        yield f"integrate, hidden {hidden}", oc.nn.Monotonic(hidden, activation="tanh"), 10
+
+
+def _results(
+    module: nn.Module, x: Tensor, grad: Tensor, backend: backends.Backend, dtype: torch.dtype
+) -> list[Tensor]:
+    x = x.to(backend.device_type, dtype).requires_grad_()
+    module.to(x)
+    with backends.use(backend):
+        out = module(x)
+        gradients = torch.autograd.grad(out, [x, *module.parameters()], grad.to(x))
+    return [t.detach().cpu().double() for t in (out, *gradients)]
+
+
+def _keeps_order(x: Tensor, f: Tensor) -> bool:
+    values, indices = x.sort()
+    return torch.equal(values.diff().sign().double(), f.gather(-1, indices).diff().sign())
+
+
+def run_check(chosen: list[backends.Backend] | None = None) -> dict[str, Any]:
+    """Versions, each backend's largest relative error and failures, and the verdict `passed`."""
+    native = [b for b in chosen or backends.available() if b is not backends.REFERENCE]
+    found: dict[str, Any] = {b.name: {"largest_error": 0.0, "failures": []} for b in native}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for name, module, width in _cases():
+            for parameter in module.parameters():
+                parameter.data += 0.1 * torch.randn_like(parameter)
+            x, grad = torch.randn(2, 5, width)
+            x[0] = x[0].round()
+            expected = _results(module, x, grad, backends.REFERENCE, torch.float64)
+            for backend in native:
+                try:
+                    actual = _results(module, x.clone(), grad, backend, torch.float32)
+                except RuntimeError as error:
+                    found[backend.name]["failures"].append(f"{name}: {error}")
+                    continue
+                errors = [
+                    (a - e).norm() / e.norm().clamp(min=1e-9)
+                    for a, e in zip(actual, expected, strict=True)
+                ]
+                worst = float(torch.stack(errors).max().nan_to_num(1))
+                found[backend.name]["largest_error"] = max(
+                    found[backend.name]["largest_error"], worst
+                )
+                if worst > _TOLERANCE or (
+                    isinstance(module, _Op) and not _keeps_order(x, actual[0])
+                ):
+                    found[backend.name]["failures"].append(name)
+    passed = not any(result["failures"] for result in found.values())
+    return {"versions": versions(), "backends": found, "passed": passed}
+
+
+def versions() -> dict[str, str]:
+    return {
+        "order_calib": importlib.metadata.version("order_calib"),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [f"{name:12} {version}" for name, version in result["versions"].items()]
+    for name, found in result["backends"].items():
+        verdict = "FAILED " + "; ".join(found["failures"]) if found["failures"] else "ok"
+        lines.append(f"{name:12} largest relative error {found['largest_error']:.1e}: {verdict}")
+    if result["versions"]["gpu"] != "none" and "cuda" not in result["backends"]:
+        lines.append("The GPU has no kernels in this build, and runs the reference.")
+    if not result["backends"]:
+        return "\n".join([*lines, "No native kernels: everything runs on the reference."])
+    return "\n".join(
+        [*lines, "Every backend agrees with the reference." if result["passed"] else "FAILED."]
+    )

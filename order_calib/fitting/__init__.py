@@ -1,0 +1,1 @@
+"""`oc.fit`: from labelled logits to a calibrator."""

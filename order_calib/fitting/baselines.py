@@ -1,0 +1,89 @@
+"""The paper's baselines. Unlike everything else here, they can change predictions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from order_calib import checks
+from order_calib.nn.layers import hidden_widths, mlp
+from order_calib.nn.sorted_map import restore_masks, without_masks
+from order_calib.precision import without_autocast
+from order_calib.reference.weak_order import MASK_LEVEL
+
+MAX_MEMBERS = 20
+
+
+class Baseline(nn.Module):
+    """Temperature scaling plus a learned correction, which starts at zero."""
+
+    log_slope: Tensor
+
+    def __init__(self, num_classes: int, dim: int) -> None:
+        super().__init__()
+        self.num_classes, self.dim = num_classes, dim
+        self.register_buffer("log_slope", torch.zeros(()))
+
+    def correct(self, scaled: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(self.dim, -1).to(checks.result_type(x))
+        with without_autocast(x):
+            out = self.correct(without_masks(x) * self.log_slope.to(x.dtype).exp())
+        spoiled = x.detach().amax(-1, keepdim=True).clamp(min=0) * 0
+        out = restore_masks(torch.where(x > MASK_LEVEL, out, -torch.inf) + spoiled, x)
+        return out.movedim(-1, self.dim)
+
+
+class Affine(Baseline):
+    """Vector or matrix scaling (Guo et al., 2017), or Dirichlet calibration (Kull et al., 2019)."""
+
+    def __init__(self, num_classes: int, dim: int, kind: str) -> None:
+        super().__init__(num_classes, dim)
+        checks.check_choice("kind", kind, ("vector", "matrix", "dirichlet"))
+        self.kind = kind
+        self.bias = nn.Parameter(torch.zeros(num_classes))
+        self.diagonal = nn.Parameter(torch.zeros(num_classes))
+        if kind != "vector":
+            self.mixing = nn.Parameter(torch.zeros(num_classes, num_classes))
+
+    def correct(self, scaled: Tensor) -> Tensor:
+        if self.kind == "dirichlet":
+            # The log-probabilities of the classifier itself, and not of its scaled logits.
+            slope = self.log_slope.to(scaled.dtype).exp()
+            scaled = (scaled / slope).log_softmax(-1) * slope
+        out = scaled * (1 + self.diagonal.to(scaled.dtype)) + self.bias.to(scaled.dtype)
+        if self.kind == "vector":
+            return out
+        return out + functional.linear(scaled, self.mixing.to(scaled.dtype))
+
+    def penalty(self) -> Tensor:
+        """On the bias and the off-diagonal weights. A logit is a few units, so a weight costs more.
+
+        The diagonal is pulled only to its own mean, and gently: that bounds a class with no rows.
+        """
+        total = (
+            self.bias.square().sum() + (self.diagonal - self.diagonal.mean()).square().sum()
+        ) / 25
+        return total if self.kind == "vector" else total + self.mixing.square().sum()
+
+
+class Unconstrained(Baseline):
+    """The mean of `count` perceptrons of the row."""
+
+    centre: Tensor
+
+    def __init__(self, num_classes: int, dim: int, hidden: Sequence[int], count: int) -> None:
+        super().__init__(num_classes, dim)
+        checks.check_count("count", count, 1, MAX_MEMBERS)
+        self.hidden, self.count = hidden_widths(hidden), count
+        self.members = nn.ModuleList(
+            mlp(num_classes, self.hidden, num_classes, zero=True) for _ in range(count)
+        )
+        self.register_buffer("centre", torch.zeros(()))
+
+    def correct(self, scaled: Tensor) -> Tensor:
+        seen = (scaled - self.centre.to(scaled.dtype)) / 4
+        return scaled + torch.stack([member(seen) for member in self.members]).mean(0)

@@ -1,0 +1,62 @@
+import dataclasses
+import json
+import textwrap
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What `fit` chose, and why. NLLs are in nats a row, each scored on folds that were held out."""
+
+    requested: str
+    # What the calibrator is: "temperature", "blend", or the one method that it holds.
+    method: str
+    rows: int
+    num_classes: int
+    temperature: float
+    keeps_order: bool = True
+    # Whether every optimiser had stopped improving when it ended.
+    converged: bool = True
+    folds: int = 0
+    # Each candidate's share of the calibrator, and its NLL.
+    weights: dict[str, float] = dataclasses.field(default_factory=lambda: {"temperature": 1.0})
+    held_out_nll: dict[str, float] = dataclasses.field(default_factory=dict)
+    # How much lower the calibrator's NLL is than temperature scaling's, with a 95 % interval.
+    gain: float = 0.0
+    gain_interval: tuple[float, float] = (0.0, 0.0)
+    # The architecture or penalty that won, where there was a choice.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        fields: dict[str, Any] = json.loads(text)
+        fields.update({name: tuple(fields[name]) for name in ("gain_interval", "notes")})
+        return cls(**fields)
+
+    def __str__(self) -> str:
+        order = "keeps every prediction" if self.keeps_order else "CAN CHANGE PREDICTIONS"
+        settings = "".join(f", {name} {value}" for name, value in self.settings.items())
+        lines = [
+            f"Chose {self.method}{settings}, which {order}.",
+            f"Fitted on {self.rows} rows of {self.num_classes} classes. Temperature "
+            f"{self.temperature:.5g}. {'Converged' if self.converged else 'Did not converge'}.",
+        ]
+        if self.held_out_nll:
+            lines.append(f"  {'candidate':14}{'held-out NLL':>13}{'weight':>8}")
+            for name, nll in self.held_out_nll.items():
+                weight = f"{self.weights[name]:8.2f}" if name in self.weights else ""
+                lines.append(f"  {name:14}{nll:13.5f}{weight}")
+        if self.method != "temperature":
+            low, high = self.gain_interval
+            lines.append(
+                f"Gain over temperature scaling in {self.folds} folds: {self.gain:.5f} "
+                f"(95 % interval {low:.5f} to {high:.5f})."
+            )
+        return "\n".join([*lines, *(textwrap.fill(f"Note: {note}", 100) for note in self.notes)])

@@ -1,0 +1,197 @@
+"""Inputs that people bring."""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import order_calib as oc
+from tests.samples import DTYPES, assert_same_bits, assert_strict_order, miscalibrated
+
+X, LABELS = miscalibrated(120, 5)
+TEN = torch.tensor([[2.0, 0]] * 10), torch.tensor([0] * 9 + [1])
+
+
+def quick(*args, **options):
+    return oc.fit(*args, **{"method": "oi", "folds": 2, "guard": False} | options)
+
+
+@pytest.mark.parametrize("method", ["auto", "temperature", "diag", "matrix"])
+def test_ten_rows_give_the_closed_form(method):
+    report = oc.fit(*TEN, method=method).report
+    assert report.temperature == pytest.approx(2 / math.log(9), rel=1e-7)
+    assert report.method == "temperature"
+    assert ("Too few rows" in str(report)) == (method != "temperature")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_four_saturated_rows(dtype):
+    x = torch.tensor([[20, 0]] * 4, dtype=dtype)
+    assert oc.fit(x, [0, 0, 0, 1]).predict_proba(x)[0, 0].item() == pytest.approx(0.75, abs=1e-6)
+
+
+@pytest.mark.parametrize("method", ["auto", "temperature", "matrix"])
+@pytest.mark.parametrize(
+    ("x", "labels", "cause"),
+    [
+        (X, X.argmax(1), "Every row is right"),
+        (X, X.argmin(1), "Every row is wrong"),
+        (X, X.topk(2).indices[:, 1], "Every row is wrong"),
+        (X * 0, LABELS, "constant"),
+    ],
+)
+def test_degenerate_labels_give_a_bounded_result_and_a_warning(x, labels, cause, method):
+    with pytest.warns(UserWarning, match=cause):
+        calibrator = oc.fit(x, labels, method=method)
+    assert 1e-3 < calibrator.report.temperature < 1e4
+    assert torch.equal(calibrator.predict_proba(X).argmax(1), X.argmax(1))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        (X.numpy(), LABELS.numpy()),
+        (X.numpy().astype(">f8"), LABELS.numpy().astype(np.uint16)),
+        (np.broadcast_to(X.numpy()[::-1].copy()[::-1], X.shape), LABELS.to(torch.uint8)),
+        (X.tolist(), LABELS.tolist()),
+        (X, LABELS[:, None]),
+        (X, LABELS.float()),
+        (X.view(10, 12, 5), LABELS.view(10, 12)),
+        (zip(X.split(7), LABELS.split(7), strict=True),),
+        (torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, LABELS), 50),),
+    ],
+)
+def test_other_forms_give_the_clean_result(inputs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_same_bits(quick(*inputs)(X), quick(X, LABELS)(X))
+
+
+def test_a_segmentation_batch_is_its_filtered_rows():
+    images, labels = X.view(2, 6, 10, 5).movedim(-1, 1).clone(), LABELS.view(2, 6, 10).clone()
+    labels[:, 0], images[:, :, 0] = 255, math.nan
+    kept = labels.flatten() != 255
+    calibrator = quick(images, labels.to(torch.uint8), dim=1, ignore_index=255)
+    assert_same_bits(
+        calibrator(images).movedim(1, -1).flatten(0, 2)[kept], quick(X[kept], LABELS[kept])(X)[kept]
+    )
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_one_logit_a_row(shape):
+    pair, labels = miscalibrated(200, 2)
+    z = pair[:, 1] - pair[:, 0]
+    calibrator, both = quick(z.view(shape), labels), torch.stack([0 * z, z], 1)
+    expected = quick(both, labels).predict_proba(both)[:, 1]
+    torch.testing.assert_close(calibrator.predict_proba(z.view(shape)), expected.view(shape))
+    assert calibrator.predict_proba(torch.tensor([-1e-30, 0, 1e-30])).sub(0.5).sign().tolist() == [
+        -1,
+        0,
+        1,
+    ]
+    with pytest.raises(ValueError, match="probabilities=True"):
+        quick(z.sigmoid(), labels)
+    with pytest.raises(ValueError, match="1 classes"):
+        calibrator(both)
+
+
+@pytest.mark.parametrize("method", ["auto", "vector", "matrix"])
+def test_a_class_that_no_label_names(method):
+    assert quick(X, LABELS.clamp(max=3), method=method).predict_proba(X).gt(0).all()
+
+
+def changed(tensor, place, value):
+    tensor = tensor.clone()
+    tensor[place] = value
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ((changed(X, (7, 1), math.nan), changed(LABELS, 9, 5)), {}, "Row 7 holds NaN"),
+        ((changed(X, (7, 1), math.inf), LABELS), {}, r"Row 7 holds NaN or \+inf"),
+        ((changed(X, (9, 1), math.nan), changed(LABELS, 7, 5)), {}, "Row 7 has the label 5"),
+        ((X, changed(LABELS, 3, -1)), {}, "Row 3 has the label -1"),
+        ((X, changed(LABELS.float(), 3, 0.5)), {}, "Row 3 has the label 0.5"),
+        ((changed(X, (4, LABELS[4]), -math.inf), LABELS), {}, "Row 4 has its label on a masked"),
+        (([(X, LABELS), (X, changed(LABELS, 2, 8))],), {}, "Batch 1: Row 2"),
+        (([(X, LABELS), (X[:, :3], LABELS % 3)],), {}, r"same width, and there are \[5, 3\]"),
+        ((X.softmax(1), LABELS), {}, "probabilities=True"),
+        ((X, LABELS), {"probabilities": True}, "Row 0 is not a probability"),
+        ((X, LABELS[1:]), {}, r"must be \(120,\), and it is \(119,\)"),
+        ((X, torch.eye(5)[LABELS]), {}, "one-hot"),
+        ((X, ["a"] * 120), {}, "labels must hold numbers"),
+        ((X[:0], LABELS[:0]), {}, "no rows"),
+        ((X, LABELS * 0 - 100), {}, "no rows"),
+        ((X,), {}, "needs labels"),
+        (([X],), {}, "batch 0 is a Tensor"),
+        (
+            (X, LABELS),
+            {"sample_weight": changed(X[:, 0].abs(), 5, -1)},
+            "Row 5 has a sample weight",
+        ),
+        ((X, LABELS), {"method": "best"}, "method must be one of"),
+        ((X, LABELS), {"hidden": (5,)}, "hidden applies to"),
+        ((torch.randn(2, 4097), [0, 1]), {"method": "matrix"}, "at most 4096 classes"),
+    ],
+)
+def test_errors(inputs, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        oc.fit(*inputs, **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_probabilities_keep_their_order_and_zeros_gain_mass(dtype):
+    p = X.softmax(1).masked_fill(X.amax(1, True) - 4 > X, 0)
+    calibrator = quick(p / p.sum(1, True), LABELS, probabilities=True)
+    info = torch.finfo(dtype)
+    rows = [[0.3, 0.3 * (1 + info.eps), 0.4, 0, 0], [1, info.tiny, info.tiny * info.eps, 1e-30, 0]]
+    p = torch.tensor(rows, dtype=dtype)
+    assert_strict_order(p, calibrator(p))
+    assert calibrator(p).isfinite().all()
+    assert calibrator(X).isnan().any()
+
+
+def test_whole_weights_act_as_repeats():
+    counts = torch.randint(0, 4, (120,))
+    weighted = oc.fit(X, LABELS, sample_weight=counts, method="temperature")
+    repeated = oc.fit(
+        X.repeat_interleave(counts, 0), LABELS.repeat_interleave(counts), method="temperature"
+    )
+    assert weighted.report.temperature == pytest.approx(repeated.report.temperature)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "vector"}, {"method": "oi", "hidden": 4}], ids=str
+)
+def test_rows_with_no_weight_to_speak_of_do_not_count(options):
+    x, labels = miscalibrated(1500, 5)
+    noisy, weights = (
+        changed(labels, slice(800, None), 0),
+        changed(torch.ones(1500), slice(800, None), 1e-6),
+    )
+    clean, weighted = (
+        quick(x[:800], labels[:800], **options),
+        quick(x, noisy, sample_weight=weights, **options),
+    )
+    assert oc.metrics.nll(weighted(x), labels) == pytest.approx(
+        oc.metrics.nll(clean(x), labels), rel=0.03
+    )
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_state_is_untouched(mode):
+    leaf = X.clone().requires_grad_()
+    state = torch.get_rng_state()
+    with mode():
+        x = leaf * 1
+        calibrator = quick(x, LABELS.clone())
+    assert leaf.grad is None and torch.equal(x, X) and torch.equal(torch.get_rng_state(), state)
+    assert_same_bits(calibrator(X), quick(X, LABELS)(X))
+    calibrator(leaf).softmax(1)[:, 0].sum().backward()
+    assert leaf.grad.isfinite().all() and leaf.grad.any()

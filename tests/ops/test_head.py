@@ -1,0 +1,85 @@
+"""Selecting a head, and writing the tail."""
+
+import math
+
+import pytest
+import torch
+
+import order_calib as oc
+from order_calib.ops.tail import tail
+from order_calib.ops.top import top
+from tests.samples import (
+    DTYPES,
+    assert_follows_reference,
+    assert_strict_order,
+    assert_weak_order,
+    hard_rows,
+    shaken,
+)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("width", "k"),
+    [
+        (1, 1),
+        (2, 1),
+        (17, 16),
+        (100, 5),
+        (300, 256),
+        (300, 257),
+        (2049, 1024),
+        (16384, 32),
+        (16385, 32),
+        (9000, 700),
+    ],
+)
+def test_top_is_the_start_of_a_stable_sort(backend, width, k, dtype):
+    x = hard_rows(width, dtype)
+    x = torch.cat([x, x[:1].masked_fill(torch.rand(width) < 0.01, math.nan), x[:1] - math.inf])
+    assert torch.equal(top(x, k), x.sort(descending=True, stable=True).indices[:, :k])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("width", "k"), [(2, 1), (21, 4), (2048, 1), (2049, 32), (4500, 300)])
+def test_a_head_follows_the_reference(native, width, k, dtype):
+    module = shaken(oc.nn.OrderInvariant(width, 4, head=k), 0.02)
+    x = torch.randn(5, width)
+    x[1] = x[1].round()
+    x[2, ::2], x[3, 1::3], x[4, 2:] = -math.inf, -65504, -65504
+    assert_follows_reference(module, x.to(dtype), 2e-4)
+
+
+@pytest.mark.parametrize("family", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
+@pytest.mark.parametrize("k", [1, 8])
+def test_strict_in_the_head_and_weak_in_the_tail(backend, k, family):
+    x = hard_rows(300, torch.float32)[:11]
+    f = shaken(family(300, 4, head=k), 0.5)(x)
+    assert_weak_order(x, f)
+    leaders = x.topk(k + 1).indices
+    assert_strict_order(x.gather(1, leaders), f.gather(1, leaders))
+
+
+def test_the_tail_continues_from_the_heads_last_point(backend):
+    x = torch.tensor([1.0, 5, 3, 3, -1e9, -math.inf])
+    f = tail(x, top(x, 2), torch.tensor([0.0, -1]), torch.tensor([2.0]))
+    assert f.tolist() == [-5, 0, -1, -1, -1e9, -math.inf]
+
+
+def test_tail_derivatives(backend):
+    x, heights, slope = (
+        torch.rand(2, n, dtype=torch.float64, requires_grad=True) for n in (7, 3, 1)
+    )
+    indices = top(x, 3)
+
+    def function(x, heights, slope):
+        return tail(x, indices, heights, slope)
+
+    assert torch.autograd.gradcheck(function, (x, heights, slope), check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, (x, heights, slope))
+
+
+def test_indices_out_of_range_stay_inside_the_row(native):
+    x = torch.randn(2, 5)
+    f = tail(x, torch.tensor([[0, 2**40], [-1, 1]]), torch.zeros(2, 2), torch.ones(2, 1))
+    assert f.isfinite().all()

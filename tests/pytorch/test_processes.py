@@ -1,0 +1,75 @@
+"""Two gloo processes on loopback, and data-loader workers."""
+
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+from torch import distributed, nn
+
+import order_calib as oc
+from tests.samples import MODULES, assert_same_bits, miscalibrated, shaken
+
+X, LABELS = miscalibrated(500, 6)
+
+
+def train(wrap, rows):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6), *(make(6) for make in MODULES.values())).double()
+    wrapped, optimiser = wrap(model), torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(3):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(wrapped(X[rows].double()), LABELS[rows]).backward()
+        optimiser.step()
+    return model.state_dict()
+
+
+def work(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+    group, shard = distributed.group.WORLD, slice(130, None) if rank else slice(130)
+    batches = list(zip(X[shard].split(50), LABELS[shard].split(50), strict=True))
+    with pytest.raises(ValueError, match="Rank 1: Row 0 has the label"):
+        oc.fit(X[shard], LABELS[shard] + 6 * rank, group=group)
+    results = {
+        "trained": train(nn.parallel.DistributedDataParallel, slice(rank, None, 2)),
+        "fitted": oc.fit(batches, folds=2, group=group)(X),
+        "one empty": oc.fit([(X, LABELS)] * rank, folds=2, group=group)(X),
+        "ece": oc.metrics.Accumulator().update(X[shard], LABELS[shard]).gathered().ece(),
+    }
+    torch.save(results, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+def test_two_processes_agree_with_one(tmp_path, threads):
+    torch.multiprocessing.spawn(work, (tmp_path,), 2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_same_bits(first, second)
+    threads(1)
+    assert_same_bits([first["fitted"], first["one empty"]], [oc.fit(X, LABELS, folds=2)(X)] * 2)
+    torch.testing.assert_close(first["trained"], train(lambda model: model, slice(None)))
+    assert first["ece"] == pytest.approx(oc.metrics.ece(X, LABELS))
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+def test_forked_workers_after_the_parent_has_used_threads(threads):
+    threads(2)
+    modules = [shaken(make(100), 0.05).requires_grad_(False) for make in MODULES.values()]
+    batches = torch.randn(4, 1000, 100)
+
+    def calibrate(x):
+        return [module(x) for module in modules]
+
+    expected = list(map(calibrate, batches))
+    loader = torch.utils.data.DataLoader(
+        batches,
+        None,
+        num_workers=2,
+        collate_fn=calibrate,
+        multiprocessing_context="fork",
+        timeout=120,
+    )
+    torch.testing.assert_close(list(loader), expected, atol=1e-4, rtol=1e-4)

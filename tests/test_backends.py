@@ -1,0 +1,68 @@
+import os
+import subprocess
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+
+import order_calib as oc
+from order_calib import backends
+
+
+@pytest.fixture
+def undecided(monkeypatch):
+    monkeypatch.setattr(backends, "_chosen", {})
+    monkeypatch.delenv(backends.ENVIRONMENT_VARIABLE, raising=False)
+
+
+def test_the_kernels_were_built(undecided):
+    assert oc.backend(torch.zeros(1)).startswith("cpu")
+
+
+def test_the_environment_forces_a_backend(undecided, monkeypatch):
+    for backend in backends.available():
+        if backend.device_type == "cpu":
+            backends._chosen.clear()
+            monkeypatch.setenv(backends.ENVIRONMENT_VARIABLE, backend.name)
+            assert oc.backend(torch.zeros(1)) == backend.name
+    backends._chosen.clear()
+    monkeypatch.setenv(backends.ENVIRONMENT_VARIABLE, "fast")
+    with pytest.raises(ValueError, match="'fast'"):
+        oc.sort(torch.zeros(1))
+
+
+def test_a_gpu_that_cannot_run_the_kernels_gets_the_reference_and_one_warning(
+    undecided, monkeypatch
+):
+    native = types.SimpleNamespace(cuda_problem=lambda index: "the driver is too old")
+    monkeypatch.setattr(backends, "_native_module", lambda: native)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        chosen = [backends.select(torch.device("cuda", 0)) for _ in range(2)]
+    assert chosen == [backends.REFERENCE] * 2
+    (warning,) = caught
+    assert "driver is too old" in str(warning.message) and "Reinstall" in str(warning.message)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")
+def test_the_build_names_why_it_cannot_use_a_gpu():
+    assert backends._native_module().cuda_problem(99)
+
+
+def test_without_the_native_module_there_is_one_warning_at_first_use():
+    code = """
+import sys
+sys.modules["order_calib._native"] = None
+import torch, order_calib as oc
+print("imported", file=sys.stderr)
+for _ in range(2):
+    print(oc.order_preserving(torch.tensor([1.0, 4, 2]), torch.tensor([2.0, 3, 10])).tolist())
+"""
+    environment = os.environ | {"PYTHONWARNINGS": "always::RuntimeWarning"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=environment
+    )
+    assert done.stdout == "[3.0, 10.0, 6.0]\n" * 2
+    assert done.stderr.split("imported")[1].count("has no native kernels (") == 1
