@@ -19,7 +19,7 @@ find_package(OpenMP COMPONENTS CXX)
 
 include_directories(csrc)
 # -fno-trapping-math lets selects vectorise and changes no result.
-set(host_flags -Wall -Wextra -Wno-psabi -fno-trapping-math -fno-strict-aliasing)
+set(host_flags -Wall -Wextra -Wno-psabi -fno-trapping-math -fno-strict-aliasing -fopenmp-simd)
 if(OC_WERROR)
   list(APPEND host_flags -Werror)
 endif()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import order_calib as oc
 from benchmarks.measure import Record, both_ways, check, compiled, forward, race
+from order_calib import backends
 
 HEADLINE = [(65536, 10), (8192, 100), (1024, 1000), (16, 50257)]
 # Among these are the widths just above each kernel's limit, where padding costs most.
@@ -102,14 +103,13 @@ def run(case: Case, device: torch.device, x: Tensor | None = None) -> Record:
 
     functions = {"ours": ours, "eager": lean, "compiled": compiled(lean)}
     training = {name: both_ways(f, arguments, grad) for name, f in functions.items()}
-    expected = training["eager"]()
+    with backends.use(backends.REFERENCE):
+        expected = training["ours"]()
     for name, call in training.items():
-        out, grad_x, *grad_m = call()
-        check(name, out, expected[0])
-        if grad_m:
-            check(f"{name}'s gradient for m", grad_m[0], expected[2], 1e-2)
-        if device.type == "cpu":  # elsewhere torch.sort need not be stable, so ties differ
-            check(f"{name}'s gradient for x", grad_x, expected[1], 1e-2)
+        for i, (actual, wanted) in enumerate(zip(call(), expected, strict=True)):
+            # torch.sort is not stable unless asked, so at ties its gradient for x is another one.
+            if name == "ours" or i != 1:
+                check(name, actual, wanted, 1e-2 if i else 1e-3)
 
     serving = {name: forward(f, *arguments) for name, f in functions.items()}
     # A copy of as many bytes as the two passes must move: x, m and the result, then five more.

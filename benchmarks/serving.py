@@ -12,11 +12,12 @@ from benchmarks.rows import lean_formula
 from order_calib import backends
 
 
-def synthetic(rows: int, width: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-    """Logits with labels, miscalibrated by value, by rank and by class, so every candidate helps."""
+def synthetic(
+    rows: int, width: int, seed: int = 0, out: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Logits with labels, miscalibrated by value, by rank and by class."""
     generator = torch.Generator().manual_seed(seed)
-    x = torch.empty(rows, width)
-    labels = torch.empty(rows, dtype=torch.int64)
+    x, labels = out or (torch.empty(rows, width), torch.empty(rows, dtype=torch.int64))
     for part, answers in zip(*(t.split(max(1, 2**20 // width)) for t in (x, labels)), strict=True):
         part.normal_(0, 3, generator=generator)
         answers.copy_(
@@ -29,7 +30,7 @@ def synthetic(rows: int, width: int, seed: int = 0) -> tuple[Tensor, Tensor]:
         part.scatter_add_(
             1, indices[:, :1], (values[:, :1] - values[:, 1:]) * (0.5 + indices[:, :1] % 2)
         )
-    return x, labels.clamp(max=width - 1)
+    return x, labels.clamp_(max=width - 1)
 
 
 def heads(device: torch.device, logits: Path) -> Iterator[Record]:

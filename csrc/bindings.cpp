@@ -25,7 +25,6 @@ namespace {
 using PyArray = std::optional<std::tuple<uintptr_t, int>>;
 using PyView = std::optional<std::tuple<uintptr_t, int, int64_t, int64_t, int64_t>>;
 using PyFormula = std::tuple<bool, bool, bool>;
-using PyLaunch = std::tuple<int, int, uintptr_t, uintptr_t, size_t>;
 
 template <class Number>
 Number from_python(Number number) {
@@ -50,18 +49,22 @@ oc::Formula from_python(const PyFormula& formula) {
   return {square, softplus, bottom};
 }
 
-oc::Launch from_python(const PyLaunch& launch) {
-  const auto [threads, device, stream, scratch, bytes] = launch;
-  return {threads, device, reinterpret_cast<void*>(stream), reinterpret_cast<void*>(scratch),
-          bytes};
-}
+// A small CPU call finds its scratch here, and so saves an allocation and a second call.
+constexpr size_t kStackScratch = 96 << 10;
 
-// Binds an entry point as a method that takes the launch, then the fields of its Args in order.
+// Binds an entry point as a method that takes the fields of a Launch, then those of its Args. It
+// returns 0 if it ran, or else the scratch that it needs.
 template <class... Fields, class Args>
 void bind(py::class_<oc::Kernels>& kernels, const char* name,
           size_t (*oc::Kernels::*entry)(const Args&, const oc::Launch&)) {
-  const auto call = [entry](const oc::Kernels& self, const PyLaunch& launch, Fields... fields) {
-    return (self.*entry)(Args{from_python(fields)...}, from_python(launch));
+  const auto call = [entry](const oc::Kernels& self, int threads, int device, uintptr_t stream,
+                            uintptr_t scratch, size_t bytes, Fields... fields) {
+    alignas(64) char on_stack[kStackScratch];
+    oc::Launch launch{threads, device, reinterpret_cast<void*>(stream),
+                      reinterpret_cast<void*>(scratch), bytes};
+    if (threads && !scratch) launch.scratch = on_stack, launch.scratch_bytes = kStackScratch;
+    const size_t needed = (self.*entry)(Args{from_python(fields)...}, launch);
+    return needed > launch.scratch_bytes ? needed : 0;
   };
   kernels.def(name, call, py::call_guard<py::gil_scoped_release>());
 }

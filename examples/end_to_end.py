@@ -1,4 +1,4 @@
-"""Trains a network `g` with each family `f` on top, beside `g` alone and `g` calibrated afterwards."""
+"""Trains a network `g` alone and with each family `f` on top, then calibrates each afterwards."""
 
 import digits
 import torch

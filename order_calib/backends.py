@@ -38,21 +38,26 @@ class Backend:
         """Runs one of the kernels' entry points, with the scratch that it asks for."""
         run = getattr(self.kernels, entry)
         if self.device_type == "cpu":
-            _run_with_scratch(run, device, (torch.get_num_threads(), 0, 0), args)
+            threads = torch.get_num_threads()
+            if needed := run(threads, 0, 0, 0, 0, *args):
+                _run_with_scratch(run, device, needed, (threads, 0, 0), args)
             return
         with torch.cuda.device(device):
-            place = (1, device.index, torch.cuda.current_stream().cuda_stream)
-            _run_with_scratch(run, device, place, args)
+            place = (0, device.index, torch.cuda.current_stream().cuda_stream)
+            if needed := run(*place, 0, 0, *args):
+                _run_with_scratch(run, device, needed, place, args)
 
 
 def _run_with_scratch(
-    run: Callable[..., int], device: torch.device, place: tuple[int, ...], args: tuple[Any, ...]
+    run: Callable[..., int],
+    device: torch.device,
+    size: int,
+    place: tuple[int, ...],
+    args: tuple[Any, ...],
 ) -> None:
-    needed = run((*place, 0, 0), *args)
-    if needed:
-        # Freeing this while a GPU still works on it is safe: it belongs to the same stream.
-        scratch = torch.empty(needed, dtype=torch.uint8, device=device)
-        run((*place, scratch.data_ptr(), needed), *args)
+    # Freeing this while a GPU still works on it is safe: it belongs to the same stream.
+    scratch = torch.empty(size, dtype=torch.uint8, device=device)
+    run(*place, scratch.data_ptr(), size, *args)
 
 
 REFERENCE = Backend("reference")

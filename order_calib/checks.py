@@ -158,7 +158,9 @@ def prepare_limits(
 
     shapes = [t.shape[:-1] if name == "context" else t.shape for name, t in tensors.items()]
     try:
-        shape = torch.broadcast_shapes(*shapes)
+        shape = (
+            shapes[0] if all(s == shapes[0] for s in shapes) else torch.broadcast_shapes(*shapes)
+        )
     except RuntimeError:
         received = " and ".join(f"{name} is {tuple(t.shape)}" for name, t in tensors.items())
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Turns scores and labels, as people bring them, into checked rows. Fitting and metrics share it."""
+"""Turns scores and labels, as people bring them, into checked rows."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -102,7 +102,7 @@ class Batch:
         return tensor.flatten()
 
     def chunks(self, lowest_label_score: float | None = None) -> Iterator[Chunk]:
-        """The rows that count. A label's score must be above `lowest_label_score`, if that is given."""
+        """The rows that count. A label's score must be above any `lowest_label_score`."""
         kept = self._kept.nonzero()[:, 0]
         for numbers in kept.split(max(1, _CHUNK // self.num_classes)) if len(kept) else ():
             place = np.unravel_index(numbers.numpy(), self._scores.shape[:-1])

@@ -67,7 +67,7 @@ def _score(batch: Batch) -> Iterator[_Scored]:
 
 
 def _bin(confidence: Tensor, correct: Tensor, weights: Tensor, edges: Tensor) -> Tensor:
-    """The three sums of `Bins`, as (3, columns, bins). `edges` are the inner ones of each column."""
+    """The three sums of `Bins`, as (3, columns, bins). `edges` are the inner ones."""
     confidence, correct = confidence.T.contiguous().cpu(), correct.T.cpu()
     places = torch.searchsorted(edges, confidence)
     terms = torch.stack([torch.ones_like(confidence), confidence, correct]) * weights.cpu()

@@ -132,7 +132,7 @@ struct IntegralArgs {
 };
 
 struct Launch {
-  int threads;  // CPU
+  int threads;  // CPU, and 0 on a GPU
   int device;   // CUDA
   void* stream;
   void* scratch;

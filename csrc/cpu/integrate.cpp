@@ -207,12 +207,12 @@ class Worker {
 
 template <class T, class Activation>
 size_t run(const IntegralArgs& args, const Launch& launch) {
-  using W = Worker<T, Activation>;
-  const Crew<W, IntegralArgs> crew(args, launch, ceil_div<int64_t>(args.count, kPoints<T>),
-                                   args.count * args.nodes);
+  // Sorting one element takes about as long as 64 of the network's multiplications.
+  const int64_t work = args.count * args.nodes * Layers(args).count / 64;
+  const Crew<Worker<T, Activation>, IntegralArgs> crew(
+      args, launch, ceil_div<int64_t>(args.count, kPoints<T>), work);
   if (crew.lacks_scratch()) return crew.scratch_bytes();
-  crew.run([](W worker, int64_t first, int64_t end) { worker.run(first, end); });
-  if (args.grad_parameters.data) crew.write_sums();
+  crew.run_and_sum(args.grad_parameters.data);
   return crew.scratch_bytes();
 }
 

@@ -4,6 +4,8 @@
 #include "cpu/dense.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
+#include "cpu/records.h"
+#include "cpu/stream.h"
 
 namespace oc::OC_TARGET {
 namespace {
@@ -24,7 +26,7 @@ class Worker {
         lines_(arena.take<Line>(entries_)),
         sums_(arena.take<Pair>(args.grad_table.data ? entries_ : 0)),
         places_(arena.take<Bits<T>>(kRun)),
-        first_(arena.take<T>(kRun + kStep)),
+        first_(arena.take<T>(2 * kRun)),
         second_(arena.take<T>(kRun + kStep)),
         third_(arena.take<T>(kRun + kStep)) {}
 
@@ -54,18 +56,29 @@ class Worker {
     T value, slope, cap, unused;
   };
 
+  template <class E>
+  static Stream next_run(const E* run) {
+    return {reinterpret_cast<uintptr_t>(run) + kRun * sizeof(E), kStep * sizeof(E)};
+  }
+
+  OC_INLINE void load_lines(const Bits<T>* entries, V (&fields)[4]) const {
+    load_records([=, lines = lines_](int lane) { return &lines[entries[lane]].value; }, fields);
+  }
+
   // Replaces `count` logits by their images.
-  void map(T* values, int count) const {
+  void map(T* values, int count, Stream ahead = {}, Stream also = {}) const {
     const Table<T> table = table_;
     Bits<T>* const places = places_;
     for (int i = 0; i < count; i += kStep) {
+      also.fetch();
       const Place<V> place = table.locate(load<V>(values + i));
       store(places + i, place.entry);
       store(values + i, place.offset);
     }
     for (int i = 0; i < count; i += kStep) {
+      ahead.fetch();
       V fields[4];
-      gather_fours(&lines_->value, places + i, fields);
+      load_lines(places + i, fields);
       store(values + i, table.interpolate(fields[0], fields[1], fields[2], load<V>(values + i)));
     }
   }
@@ -102,7 +115,7 @@ class Worker {
     T* const out = args_.out.as<T>() + at;
     spread_tops(at, count, tops, top_images);
     for (int i = 0; i < count; i += kStep) store(images + i, load_some<T>(x + i, count - i));
-    map(images, count);
+    map(images, count, next_run(x), next_run(out));
     const T mask_level_image = table_(kMaskLevel<T>);
     for (int i = 0; i < count; i += kStep) {
       const V result = keep_top(load_some<T>(x + i, count - i), load<V>(images + i),
@@ -115,26 +128,32 @@ class Worker {
   void backward(const Stored* x, int64_t at, int count) const {
     const Table<T> table = table_;
     const T* const grad = args_.grad.as<T>() + at;
-    T *const grads = first_, *const moments = second_;
+    T *const terms = first_, *const grads = second_;  // the terms of both sums lie side by side
     Bits<T>* const places = places_;
     for (int i = 0; i < count; i += kStep) {
       const V v = load_some<T>(x + i, count - i), given = load_some<T>(grad + i, count - i);
       const Place<V> place = table.locate(v);
+      const V live = v > kMaskLevel<T> ? given : V{},
+              moment = v > kMaskLevel<T> ? given * place.offset : V{};
       store(places + i, place.entry);
-      store(grads + i, v > kMaskLevel<T> ? given : V{});
-      store(moments + i, v > kMaskLevel<T> ? given * place.offset : V{});
+      store(grads + i, live);
+      store(terms + 2 * i, shuffle<Zip<0>>(live, moment));
+      store(terms + 2 * i + kStep, shuffle<Zip<1>>(live, moment));
     }
-    if (args_.out.data) {
-      Stored* const out = args_.out.as<Stored>() + at;
-      for (int i = 0; i < count; i += kStep) {
+    Stored* const out = args_.out.data ? args_.out.as<Stored>() + at : nullptr;
+    Pair* const sums = args_.grad_table.data ? sums_ : nullptr;
+    Stream ahead = next_run(x), also = next_run(grad);
+    for (int i = 0; i < count; i += kStep) {
+      ahead.fetch();
+      also.fetch();
+      if (out) {
         V fields[4];
-        gather_fours(&lines_->value, places + i, fields);
+        load_lines(places + i, fields);
         store_some(out + i, count - i, load<V>(grads + i) * fields[1]);
       }
-    }
-    if (args_.grad_table.data) {
-      Pair* const sums = sums_;
-      for (int i = 0; i < count; ++i) sums[places[i]] += Pair{grads[i], moments[i]};
+      if (!sums) continue;
+      OC_UNROLL
+      for (int j = i; j < i + kStep; ++j) sums[places[j]] += widen_pair(terms + 2 * j);
     }
   }
 
@@ -153,8 +172,7 @@ size_t run(const LookupArgs& args, const Launch& launch) {
                                          args.count() / kLightWork);
   if (crew.lacks_scratch()) return crew.scratch_bytes();
   expect_writes(args.out.data, args.count() * element_size(args.out.dtype));
-  crew.run([](Worker<T> worker, int64_t first, int64_t end) { worker.run(first, end); });
-  if (args.grad_table.data) crew.write_sums();
+  crew.run_and_sum(args.grad_table.data);
   return crew.scratch_bytes();
 }
 

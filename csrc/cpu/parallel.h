@@ -14,11 +14,18 @@ inline int count_workers(const Launch& launch, int64_t tasks, int64_t elements) 
   return static_cast<int>(greater<int64_t>(1, lesser<int64_t>(launch.threads, useful)));
 }
 
-// Calls work(worker, first task, end task) for each worker. The shares are fixed, so sums that a
-// worker keeps repeat from run to run. The threads are torch's own OpenMP pool.
+// Fixed shares make the sums that a worker keeps repeat from run to run. Otherwise workers take
+// small shares as they come free, so that one whose core is busy does not hold up the rest.
+enum class Shares { kFixed, kFirstCome };
+
+// Calls work(worker, first task, end task) until every task is done: once for each worker if the
+// shares are fixed. The threads are torch's own OpenMP pool.
 template <class Work>
-void share_out(int workers, int64_t tasks, Work work) {
+void share_out(int workers, int64_t tasks, Shares kind, Work work) {
   if (workers == 1) return work(0, int64_t{0}, tasks);
+  const int64_t shares =
+      kind == Shares::kFixed ? workers : lesser<int64_t>(tasks, workers * kSharesPerThread);
+  int64_t next = workers;
   // torch.set_flush_denormal reaches only its caller, and a row must not depend on its thread.
   std::fenv_t callers;
   std::fegetenv(&callers);
@@ -29,7 +36,10 @@ void share_out(int workers, int64_t tasks, Work work) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&callers);
-    work(worker, tasks * worker / workers, tasks * (worker + 1) / workers);
+    for (int64_t share = worker; share < shares;
+         share = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) {
+      work(worker, tasks * share / shares, tasks * (share + 1) / shares);
+    }
     std::fesetenv(&own);
   }
 }
@@ -49,15 +59,16 @@ class Crew {
   size_t scratch_bytes() const { return each_ * size_; }
   bool lacks_scratch() const { return scratch_bytes() > launch_.scratch_bytes; }
 
-  // Calls work(worker, first task, end task) for each worker.
-  template <class Work>
-  void run(Work work) const {
-    share_out(size_, tasks_,
-              [&](int i, int64_t first, int64_t end) { work(worker(i), first, end); });
+  // Calls Worker::run(first task, end task) until every task is done.
+  void run(Shares kind = Shares::kFirstCome) const {
+    share_out(size_, tasks_, kind,
+              [&](int i, int64_t first, int64_t end) { worker(i).run(first, end); });
   }
 
-  // Adds up, in a fixed order, the sums that the workers have kept.
-  void write_sums() const {
+  // The same, and if `sums`, adds up in a fixed order the sums that the workers have kept.
+  void run_and_sum(bool sums) const {
+    if (!sums) return run();
+    run(Shares::kFixed);
     Worker total = worker(0);
     for (int i = 1; i < size_; ++i) total.add_sums(worker(i));
     total.write_sums();

@@ -63,9 +63,34 @@ void gather(const E* from, const int32_t* order, E* to, int size, Stream ahead =
   }
 }
 
+// Every class of a narrow tile looks at every rank for its own number.
+template <int kCount, class T>
+void scatter_by_matching(const T* from, const int32_t* order, T* to, int size, Stream ahead) {
+  if constexpr (kCount > 2) {
+    if (size <= (kCount - 2) * kLanes<T>)
+      return scatter_by_matching<kCount - 2>(from, order, to, size, ahead);
+  }
+  Vec<T> held[kCount];
+  OC_UNROLL
+  for (int c = 0; c < kCount; ++c) held[c] = load<Vec<T>>(to + c * kLanes<T>);
+  for (int i = 0; i < size; i += kLanes<T>) {
+    ahead.fetch();
+    const auto index = cast<Bits<T>>(load<Vec<int32_t, kLanes<T>>>(order + i));
+    const Vec<T> value = load<Vec<T>>(from + i);
+    OC_UNROLL
+    for (int c = 0; c < kCount; ++c) held[c] = index == c ? value : held[c];
+  }
+  OC_UNROLL
+  for (int c = 0; c < kCount; ++c) store(to + c * kLanes<T>, held[c]);
+}
+
 // to[order[i]] = from[i] in each row.
 template <int kRows, int kStep, class E>
 void scatter(const E* from, const int32_t* order, E* to, int size, Stream ahead = {}) {
+  if constexpr (kRows >= 8) {
+    constexpr int kMost = kRows * 3 / 4;
+    if (size <= kMost * kRows) return scatter_by_matching<kMost>(from, order, to, size, ahead);
+  }
   constexpr int kPart = kStep < 8 ? kStep : 8;
   for (int i = 0; i < size; i += kStep) {
     ahead.fetch();

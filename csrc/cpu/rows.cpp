@@ -32,7 +32,7 @@ class Worker {
   void run(int64_t first, int64_t end) {
     if (sums_) memset(sums_, 0, slabs_.size() * sizeof(double));
     for (int64_t slab = first; slab < end; ++slab) {
-      slabs_.seek(slab);
+      slabs_.seek(slab, end);
       if (m_ && (slab == first || !args_.shared_m)) read_m();
       if (args_.kernel == RowKernel::kSort) {
         sort();
@@ -73,8 +73,8 @@ class Worker {
   }
 
   void read_order() {
-    args_.fused() ? slabs_.template transfer_saved_order<false>(order_)
-                  : slabs_.read(args_.order, order_);
+    if (args_.fused()) return slabs_.template transfer_saved_order<false>(order_);
+    slabs_.read(args_.order, order_);
     slabs_.bound_order(order_, y_);
   }
 
@@ -170,8 +170,7 @@ size_t run(const RowArgs& args, const Launch& launch) {
   expect_writes(args.out.data, elements * element_size(args.out.dtype));
   if (args.sorts()) expect_writes(args.order.data, elements * element_size(args.order.dtype));
   if (!args.shared_m) expect_writes(args.grad_m.data, elements * element_size(args.grad_m.dtype));
-  crew.run([](Worker<L> worker, int64_t first, int64_t end) { worker.run(first, end); });
-  if (args.sums_grad_m()) crew.write_sums();
+  crew.run_and_sum(args.sums_grad_m());
   return crew.scratch_bytes();
 }
 

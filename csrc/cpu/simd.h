@@ -176,48 +176,31 @@ OC_INLINE void transpose(V (&v)[N]) {
   }
 }
 
-// Within each group of four lanes, interleaves the lower or upper halves of a and b in runs of
-// kRun.
-template <int kHalf, int kRun>
-struct ZipFours {
-  static constexpr int source(int i, int n) {
-    return i / 4 * 4 + 2 * kHalf + (kRun == 1 ? i % 4 / 2 + i % 2 * n : i % 2 + i % 4 / 2 * n);
-  }
-};
-
-// fields[f][lane] = records[4 * at[lane] + f]. Whole records are loaded and then transposed, which
-// takes a quarter of the loads.
-template <class T>
-OC_INLINE void gather_fours(const T* records, const Bits<T>* at, Vec<T> (&fields)[4]) {
-  if constexpr (sizeof(T) == 8) {
-    for (int f = 0; f < 4; ++f) {
-      T lanes[kLanes<T>];
-      for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = records[4 * at[lane] + f];
-      fields[f] = load<Vec<T>>(lanes);
-    }
-  } else {
-    Vec<T> v[4];
-    OC_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const auto record = [&](int group) {
-        return load<Vec<T, 4>>(records + 4 * at[4 * group + i]);
-      };
+// Group `group` of four lanes, which must be a constant once loops are unrolled.
+OC_INLINE Vec<float, 4> four_of(Vec<float> v, [[maybe_unused]] int group) {
 #if defined(__AVX512F__)
-      v[i] = _mm512_maskz_broadcast_f32x4(0xffff, record(0));
-      v[i] = _mm512_mask_broadcast_f32x4(v[i], 0x00f0, record(1));
-      v[i] = _mm512_mask_broadcast_f32x4(v[i], 0x0f00, record(2));
-      v[i] = _mm512_mask_broadcast_f32x4(v[i], 0xf000, record(3));
+  if (group == 0) return _mm512_maskz_extractf32x4_ps(0xff, v, 0);
+  if (group == 1) return _mm512_maskz_extractf32x4_ps(0xff, v, 1);
+  return group == 2 ? _mm512_maskz_extractf32x4_ps(0xff, v, 2)
+                    : _mm512_maskz_extractf32x4_ps(0xff, v, 3);
 #elif defined(__AVX2__)
-      v[i] = _mm256_set_m128(record(1), record(0));
+  return group ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v);
 #else
-      v[i] = record(0);
+  return v;
 #endif
-    }
-    const Vec<T> a = shuffle<ZipFours<0, 1>>(v[0], v[1]), b = shuffle<ZipFours<0, 1>>(v[2], v[3]);
-    const Vec<T> c = shuffle<ZipFours<1, 1>>(v[0], v[1]), d = shuffle<ZipFours<1, 1>>(v[2], v[3]);
-    fields[0] = shuffle<ZipFours<0, 2>>(a, b), fields[1] = shuffle<ZipFours<1, 2>>(a, b);
-    fields[2] = shuffle<ZipFours<0, 2>>(c, d), fields[3] = shuffle<ZipFours<1, 2>>(c, d);
-  }
+}
+
+// Sets that group. Setting group 0 leaves the others undefined.
+OC_INLINE Vec<float> with_four([[maybe_unused]] Vec<float> v, [[maybe_unused]] int group,
+                               Vec<float, 4> four) {
+#if defined(__AVX512F__)
+  return group ? _mm512_mask_broadcast_f32x4(v, 0xf << 4 * group, four)
+               : _mm512_castps128_ps512(four);
+#elif defined(__AVX2__)
+  return group ? _mm256_insertf128_ps(v, four, 1) : _mm256_castps128_ps256(four);
+#else
+  return four;
+#endif
 }
 
 // A vector of floats, widened to doubles.
@@ -234,6 +217,16 @@ OC_INLINE Wide widen(Vec<float> v) {
 #else
   return {Vec<double>{v[0], v[1]}, Vec<double>{v[2], v[3]}};
 #endif
+}
+
+template <class T>
+OC_INLINE Vec<double, 2> widen_pair(const T* from) {
+#ifdef __SSE2__
+  if constexpr (sizeof(T) == 4) {
+    return _mm_cvtps_pd(_mm_castsi128_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+  }
+#endif
+  return Vec<double, 2>{from[0], from[1]};
 }
 
 OC_INLINE Vec<float> narrow(Wide w) {

@@ -5,6 +5,7 @@
 #include "core/half.h"
 #include "cpu/layout.h"
 #include "cpu/permute.h"
+#include "cpu/records.h"
 #include "cpu/tuning.h"
 
 namespace oc::OC_TARGET {
@@ -42,19 +43,21 @@ class Slabs {
   // Elements in a slab, in whole vectors. A Row ends in up to a vector of padding.
   int size() const { return size_; }
 
-  // A new slab, with room for a square of vectors after it.
+  // A new slab, with room for a few vectors after it.
   template <class E>
   E* take(Arena& arena) const {
     return arena.take<E>(capacity());
   }
 
-  void seek(int64_t slab) {
+  // `end` is where this worker's slabs end.
+  void seek(int64_t slab, int64_t end) {
     first_ = slab * kRows;
+    owns_next_ = slab + 1 < end && first_ + 2 * kRows <= args_.rows() && size_ >= 3;
     rows_ = static_cast<int>(lesser<int64_t>(kRows, args_.rows() - first_));
   }
 
   // The memory of the slab after this one.
-  Stream ahead(const View& view) const {
+  OC_INLINE Stream ahead(const View& view) const {
     if (!view.data || width_ > kPrefetchWidth) return {};
     const int64_t size = element_size(view.dtype);
     const bool side_by_side = kRows > 1 && args_.inner > 1;
@@ -88,14 +91,23 @@ class Slabs {
   // The saved order is the slab itself, narrowed, so it costs no transpose in either direction.
   template <bool kWrite>
   void transfer_saved_order(int32_t* order) const {
-    if (!kWrite && rows_ < kRows) memset(order, 0, size_ * sizeof(int32_t));
+    const int rows = rows_, count = width_ * kRows;
+    const uint32_t last = width_ - 1;
     visit_order(args_.order, [&](auto* data) {
       data += first_ * width_;
-      if (rows_ == kRows) return copy_run<kWrite>(data, 1, order, width_ * kRows);
-      for (int i = 0; i < width_; ++i) {
-        copy_run<kWrite>(data + i * rows_, 1, order + i * kRows, rows_);
+      // Only a misuse of the registered op can bring an index out of range.
+      const auto move = [=](int saved, int i) {
+        kWrite ? put(data + saved, order[i]) : put(order + i, lesser<uint32_t>(data[saved], last));
+      };
+      if (rows == kRows) {
+        _Pragma("omp simd") for (int i = 0; i < count; ++i) move(i, i);
+        return;
       }
+      if (!kWrite) memset(order, 0, count * sizeof(int32_t));
+      int saved = 0;
+      for_each_present([&](int i, int) { move(saved++, i); });
     });
+    if (!kWrite) pad_order(order);
   }
 
   // Forces an order from outside into range, and writes NaN into `spoiled` where it was not.
@@ -112,10 +124,16 @@ class Slabs {
   }
 
   void gather(const T* from, const int32_t* order, T* to, Stream ahead) const {
+    if (is_sparse()) {
+      fill(to, 0);
+      return for_each_present([=](int i, int r) { to[i] = from[order[i] * kRows + r]; });
+    }
     OC_TARGET::gather<kRows, kStep>(from, order, to, size_, ahead);
   }
 
   void scatter(const T* from, const int32_t* order, T* to, Stream ahead) const {
+    if (is_sparse())
+      return for_each_present([=](int i, int r) { to[order[i] * kRows + r] = from[i]; });
     OC_TARGET::scatter<kRows, kStep>(from, order, to, size_, ahead);
   }
 
@@ -143,7 +161,17 @@ class Slabs {
   }
 
  private:
-  size_t capacity() const { return size_ + (kRows + 1) * kStep; }
+  // A tile with so few rows that moving them one by one beats moving whole vectors.
+  bool is_sparse() const { return 4 * rows_ <= kRows; }
+
+  template <class F>
+  void for_each_present(F f) const {
+    for (int r = 0, rows = rows_, size = size_; r < rows; ++r) {
+      for (int i = r; i < size; i += kRows) f(i, r);
+    }
+  }
+
+  size_t capacity() const { return size_ + 5 * kStep; }
 
   template <bool kWrite, class Stored, class E>
   void transfer(const View& view, Stored* data, E* slab) const {
@@ -152,7 +180,17 @@ class Slabs {
     Stored* const first = data + args_.offset(view, first_);
     if constexpr (kRows == 1) {
       copy_run<kWrite>(first, stride, slab, width);
-    } else if (rows == kRows && view.inner_stride == 1 && first_ % inner + kRows <= inner) {
+    } else if (is_sparse()) {
+      if (!kWrite) memset(slab, 0, size_ * sizeof(E));
+      for (int r = 0; r < rows; ++r) {
+        Stored* const row = data + args_.offset(view, first_ + r);
+        for (int i = 0; i < width; ++i) {
+          kWrite ? put(row + i * stride, slab[i * kRows + r])
+                 : put(slab + i * kRows + r, row[i * stride]);
+        }
+      }
+    } else if (rows == kRows && inner > 1 && view.inner_stride == 1 &&
+               first_ % inner + kRows <= inner) {
       // The tensor has rows side by side already.
       for (int i = 0; i < width; ++i) {
         copy_run<kWrite>(first + i * stride, 1, slab + i * kRows, kRows);
@@ -160,9 +198,10 @@ class Slabs {
     } else {
       E* const staging = reinterpret_cast<E*>(staging_);
       const bool dense = inner == 1 && stride == 1 && view.outer_stride == width;
-      if constexpr (!kWrite && std::is_same_v<Stored, E>) {
-        // The transpose reads up to a vector too far, which later rows must cover.
-        if (dense && first_ + 2 * kRows <= args_.rows()) return transpose_in(first, slab);
+      if constexpr (std::is_same_v<Stored, E>) {
+        // A transpose reads or writes up to three values too far, which the next slab must cover.
+        if (dense && owns_next_)
+          return kWrite ? transpose_out(slab, first) : transpose_in(first, slab);
       }
       if (kWrite) transpose_out(slab, staging);
       if (dense) {
@@ -181,27 +220,25 @@ class Slabs {
   }
 
   template <class E>
-  static void transpose_square(const E* from, int from_pitch, E* to, int to_pitch) {
-    Vec<E, kRows> square[kRows];
-    OC_UNROLL
-    for (int i = 0; i < kRows; ++i) square[i] = load<Vec<E, kRows>>(from + i * from_pitch);
-    transpose(square);
-    OC_UNROLL
-    for (int i = 0; i < kRows; ++i) store(to + i * to_pitch, square[i]);
-  }
-
-  template <class E>
   void transpose_in(const E* rows, E* slab) const {
-    for (int i = 0; i < width_; i += kRows) {
-      transpose_square(rows + i, width_, slab + i * kRows, kRows);
+    const size_t width = width_;
+    for (size_t i = 0; i < width; i += 4) {
+      Vec<E, kRows> classes[4];
+      load_records(Pitched<const E>{rows + i, width}, classes);
+      OC_UNROLL
+      for (int k = 0; k < 4; ++k) store(slab + (i + k) * kRows, classes[k]);
     }
   }
 
-  // The last square spills into the start of each next row, so it goes first and is overwritten.
+  // The last four classes spill into the start of each next row, so they go first.
   template <class E>
   void transpose_out(const E* slab, E* rows) const {
-    for (int i = (width_ - 1) / kRows * kRows; i >= 0; i -= kRows) {
-      transpose_square(slab + i * kRows, kRows, rows + i, width_);
+    const int64_t width = width_;
+    for (int64_t i = (width - 1) / 4 * 4; i >= 0; i -= 4) {
+      Vec<E, kRows> classes[4];
+      OC_UNROLL
+      for (int k = 0; k < 4; ++k) classes[k] = load<Vec<E, kRows>>(slab + (i + k) * kRows);
+      store_records(Pitched<E>{rows + i, static_cast<size_t>(width)}, classes);
     }
   }
 
@@ -210,6 +247,7 @@ class Slabs {
   T* staging_ = nullptr;
   int64_t first_ = 0;
   int rows_ = 0;
+  bool owns_next_ = false;  // whether a full slab follows, and is this worker's
 };
 
 }  // namespace oc::OC_TARGET

@@ -30,15 +30,24 @@ class Selector {
 
  public:
   Selector(Arena& arena, const TopArgs& args)
-      : width_(args.width),
+      : args_(args),
+        width_(args.width),
         k_(args.k),
         block_(greater(1, lesser(kTopBlock, width_ / (4 * k_)) / kStep) * kStep),
         blocks_(ceil_div(width_, block_)),
         maxima_(arena.take<Entry<T>>(blocks_)),
         chosen_(arena.take<Entry<T>>(k_ * block_)) {}
 
+  void run(int64_t first, int64_t end) {
+    visit<T>(args_.x, [&](auto* x) {
+      for (int64_t row = first; row < end; ++row)
+        select(x + row * width_, args_.indices.as<int64_t>() + row * k_);
+    });
+  }
+
+ private:
   template <class Stored>
-  void operator()(const Stored* x, int64_t* indices) {
+  void select(const Stored* x, int64_t* indices) {
     for (int b = 0; b < blocks_; ++b) maxima_[b] = {sort_key(maximum(x, b * block_)), b};
 
     // A block outside the best k has k logits before each of its own, ties included.
@@ -53,7 +62,6 @@ class Selector {
     for (int rank = 0; rank < k_; ++rank) indices[rank] = chosen_[rank].index;
   }
 
- private:
   template <class Stored>
   T maximum(const Stored* x, int first) const {
     V high = splat<V>(-kInfinity<T>);
@@ -80,6 +88,7 @@ class Selector {
     return to;
   }
 
+  const TopArgs& args_;
   int width_, k_, block_, blocks_;
   Entry<T>*maxima_, *chosen_;
 };
@@ -89,13 +98,7 @@ size_t run(const TopArgs& args, const Launch& launch) {
   const Crew<Selector<T>, TopArgs> crew(args, launch, args.rows,
                                         args.rows * args.width / kLightWork);
   if (crew.lacks_scratch()) return crew.scratch_bytes();
-  crew.run([&](Selector<T> select, int64_t first, int64_t end) {
-    visit<T>(args.x, [&](auto* x) {
-      for (int64_t row = first; row < end; ++row) {
-        select(x + row * args.width, args.indices.as<int64_t>() + row * args.k);
-      }
-    });
-  });
+  crew.run();
   return crew.scratch_bytes();
 }
 

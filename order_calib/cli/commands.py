@@ -63,7 +63,7 @@ def run_fit(args: argparse.Namespace) -> Result:
             warnings.simplefilter("ignore")  # the first fit has given them
             trial = fit(weights * ~held)
         totals = _score(args, trial, Split(split.scores, labels, weights * held, probabilities))
-        scored = "Scored on a fifth of the rows, by the same fit on the rest. The saved calibrator has them all."
+        scored = "Scored on a fifth of the rows, by a fit on the rest. The saved one saw them all."
 
     _plot(args, totals)
     oc.save(calibrator, args.output)
@@ -134,7 +134,7 @@ def _calibrator_and_split(args: argparse.Namespace) -> tuple[oc.Calibrator, Spli
 
 
 def _check_outputs(args: argparse.Namespace, *outputs: Path | None) -> None:
-    """Refuses, before any work, an output that cannot be written or would replace another file in use."""
+    """Refuses, before any work, an output that cannot be written or would replace an input."""
     used = [
         path for name in ("data", "labels", "calibrator") if (path := getattr(args, name, None))
     ]
@@ -155,7 +155,7 @@ def _check_outputs(args: argparse.Namespace, *outputs: Path | None) -> None:
 
 
 def _hold_out(args: argparse.Namespace, split: Split, labels: Tensor) -> Tensor | None:
-    """Marks a fifth of the examples, along the first axis, so that one image's pixels stay together."""
+    """Marks a fifth of the first axis, so that one image's pixels stay together."""
     counted = labels.double() != args.ignore_index
     if split.weights is not None:
         counted &= split.weights.reshape(labels.shape) > 0

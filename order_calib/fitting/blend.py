@@ -24,7 +24,7 @@ _TAIL_REACH, _SHORTEST_GAP = 2.0, 1e-3
 
 
 class RankNetwork(nn.Module):
-    """Slopes from a row's features. With slots, the first two classes shift its layers: OI or OP."""
+    """OI: slopes from a row's features. With slots it is OP: two classes shift its layers."""
 
     slot_of_class: Tensor
     basis: Tensor

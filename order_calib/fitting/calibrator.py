@@ -43,7 +43,7 @@ class Calibrator(nn.Module):
         return self._rows(x.movedim(dim, -1)).movedim(-1, dim).contiguous()
 
     def predict_proba(self, logits: Any) -> Tensor:
-        """Calibrated probabilities, in the shape of `logits`. For one score a row, that of class 1."""
+        """Probabilities in the shape of `logits`. For one score a row, that of class 1."""
         out = self(logits)
         return out.sigmoid() if self.binary else out.softmax(self.dim)
 

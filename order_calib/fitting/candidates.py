@@ -143,7 +143,7 @@ def fit_blend(
     architectures: Sequence[Sequence[int]],
     guard: bool,
 ) -> Outcome:
-    """Blends the candidates of `names` with the temperature. Without `guard`, a lone one stays pure."""
+    """Blends the candidates with the temperature. Without `guard`, a lone one stays pure."""
     slopes, models, settings = {"temperature": torch.ones_like(rows.knots[:, 1:])}, {}, {}
     scores = {"temperature": trial.mean(rows.losses(slopes["temperature"]))}
     for name in names:

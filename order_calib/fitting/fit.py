@@ -171,7 +171,7 @@ class _Plan:
 
 @contextlib.contextmanager
 def _own_state(seed: int) -> Iterator[None]:
-    """A fit runs on the CPU in float32, whatever the caller's modes, and leaves them as they were."""
+    """A fit runs on the CPU in float32, and leaves the caller's modes as they were."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -202,7 +202,7 @@ def _fit_summary(
     folds = plan.folds or (3 if plan.protocol and num_classes >= 1000 else 5)
     # Rows count for less when a few of them hold most of the weight.
     if len(weights) / weights.square().mean() < _ROWS_A_FOLD * folds:
-        note = f"Too few rows for {folds} folds, which need {_ROWS_A_FOLD * folds}, so this is temperature scaling."
+        note = f"Too few rows for {folds} folds of {_ROWS_A_FOLD}, so this is temperature scaling."
         return plain, dataclasses.replace(report, notes=(note,)), None
 
     trial = Trial(weights, folds, slope, plan.progress)

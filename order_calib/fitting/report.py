@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What `fit` chose, and why. NLLs are in nats a row, each scored on folds that were held out."""
+    """What `fit` chose, and why. NLLs are in nats a row, on folds that were held out."""
 
     requested: str
     # What the calibrator is: "temperature", "blend", or the one method that it holds.

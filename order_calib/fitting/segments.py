@@ -19,7 +19,7 @@ _CHUNK = 8192
 
 @dataclasses.dataclass
 class Segments:
-    """What the candidates see of each row, and all that its loss needs. Lengths are in temperatures."""
+    """What the candidates see of each row, and what its loss needs. Gaps are in temperatures."""
 
     knots: Tensor
     features: Tensor
@@ -68,7 +68,7 @@ def cut(
     slope: float,
     weights: Tensor,
 ) -> tuple[Segments, Blend]:
-    """The segments of `summary`, whose ranks are `kept`, and an empty blend that sees rows alike."""
+    """The segments of `summary`, whose ranks are `kept`, and an empty blend with those knots."""
     exact = max(EXACT_RANKS, head or 0)
     wanted = spread_ranks(
         num_classes, exact, max(4, round(_KNOT_DENSITY * math.log(num_classes / exact)))

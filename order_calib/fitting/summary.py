@@ -1,4 +1,4 @@
-"""What a fit keeps of each row: its values at a few ranks, each standing for the ranks around it."""
+"""What a fit keeps of each row: its values at a few ranks, which stand for the rest."""
 
 import dataclasses
 import math

@@ -65,7 +65,7 @@ class Trial:
         steps: int,
         tolerance: float = _TOLERANCE,
     ) -> None:
-        """Runs L-BFGS on the sum of `terms()`, which are differentiated one by one to save memory."""
+        """Runs L-BFGS on the sum of `terms()`, differentiated one by one to save memory."""
         optimiser = torch.optim.LBFGS(
             parameters, max_iter=steps, history_size=10, line_search_fn="strong_wolfe"
         )

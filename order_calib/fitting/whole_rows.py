@@ -52,7 +52,7 @@ def temperature_losses(trial: Trial, summary: Summary) -> Tensor:
 
 
 def fit_affine(trial: Trial, summary: Summary, kind: str, penalties: Sequence[float]) -> Outcome:
-    """Relaxes the penalty from warm starts until the held-out loss rises, and averages the folds."""
+    """Relaxes the penalty until the held-out loss rises, and averages the folds."""
     start = Affine(summary.whole.shape[1], -1, kind)
     start.log_slope.fill_(math.log(trial.slope))
     models = [copy.deepcopy(start) for _ in range(trial.folds)]

@@ -98,7 +98,7 @@ class FrozenDiagonal(TableMap):
 
 
 class Diagonal(TableMap):
-    """DIAG (Rahimi et al., 2020): `f(t) = slope * ∫₀ᵗ g` on every logit, for a positive network `g`.
+    """DIAG (Rahimi et al., 2020): `f(t) = slope * ∫₀ᵗ g` on every logit, for a positive `g`.
 
     Each call integrates `g` over fixed panels and looks every logit up in the running sum. So the
     map never falls, whatever the weights, and a logit's cost does not depend on the network. A new
@@ -166,7 +166,7 @@ class Diagonal(TableMap):
         return torch.stack([values, torch.cat([beyond, slopes, beyond])], 1)
 
     def freeze(self) -> FrozenDiagonal:
-        """A module that holds only the present table, and gives the same results without the network."""
+        """A module that holds only the present table, and gives the same results."""
         frozen = FrozenDiagonal(self._count, self.first_knot, self.exponent, dim=self.dim)
         with torch.no_grad():
             frozen.table = self.build_table(checks.result_type(next(self.parameters())))

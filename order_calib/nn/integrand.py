@@ -70,7 +70,7 @@ class Integrand(Fusable):
         return Packed(parameters, shift, self.hidden, self.activation == "tanh")
 
     def _is_as_built(self) -> bool:
-        """Whether the kernels compute what a call would: nothing is overridden, swapped or hooked."""
+        """Whether the kernels compute what a call would: nothing is swapped or hooked."""
         if not 1 <= len(self.hidden) <= 2 or max(self.hidden) > MAX_HIDDEN_WIDTH:
             return False
         kinds: list[Any] = [Dense, _ACTIVATIONS[self.activation]] * len(self.hidden) + [Dense]

@@ -5,7 +5,7 @@ from torch import Tensor
 from order_calib import checks, reference
 from order_calib.backends import Backend
 from order_calib.ops import rows
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def cumsum_unsort(
@@ -45,8 +45,8 @@ class CumsumUnsort(Op):
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         values, indices, m = inputs
-        out = values.new_empty(values.shape, dtype=checks.result_type(values))
-        kernel = rows.Kernel.CUMSUM_UNSORT
+        out = fresh(values, checks.result_type(values))
+        kernel = rows.CUMSUM_UNSORT
         rows.launch(backend, kernel, options, x=values, m=m, order=indices, out=out)
         return (out,)
 
@@ -59,7 +59,7 @@ class CumsumUnsort(Op):
         wanted: Sequence[bool],
     ) -> Gradients:
         values, indices, m = saved
-        kernel = rows.Kernel.CUMSUM_UNSORT_BACKWARD
+        kernel = rows.CUMSUM_UNSORT_BACKWARD
         grad_values, grad_m = rows.launch_backward(
             backend, kernel, options, wanted[::2], grad=grad, x=values, m=m, order=indices
         )

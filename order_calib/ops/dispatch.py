@@ -1,7 +1,6 @@
 """Decides, for every op and call, between the kernels, the registered op and the reference."""
 
 import abc
-import enum
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -17,6 +16,11 @@ Gradients = Sequence[Tensor | None]
 Options = Sequence[int]
 
 
+def fresh(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous tensor for a kernel to fill."""
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 class Op(abc.ABC):
     """What the dispatcher needs to know of an op.
 
@@ -26,6 +30,8 @@ class Op(abc.ABC):
     """
 
     name: ClassVar[str]
+    # Results that the caller sees. Any more are only saved for `backward`.
+    results: ClassVar[int] = 1
 
     @abc.abstractmethod
     def forward(
@@ -66,29 +72,30 @@ class Op(abc.ABC):
         return _spread(found, wanted)
 
     def __init__(self) -> None:
-        self.function = _make_function(self)
+        self.apply = _make_function(self)
         self.registered, self.registered_backward = _register(self)
 
 
-class Route(enum.Enum):
-    KERNELS = enum.auto()
-    REGISTERED = enum.auto()
-    REFERENCE = enum.auto()
+# The three routes. An enum's members are several times slower to read.
+_KERNELS, _REGISTERED, _REFERENCE = range(3)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def dispatch(op: Op, inputs: Tensors, options: Options) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
     route = _route(inputs)
-    if route is Route.REFERENCE:
+    if route == _REFERENCE:
         return op.reference(inputs, options)
-    if route is Route.REGISTERED:
+    if route == _REGISTERED:
         return op.registered(list(inputs), list(options))
-    if torch.is_grad_enabled() and any(t.requires_grad for t in inputs):
-        return op.function.apply(options, *inputs)
+    if torch.is_grad_enabled():
+        for t in inputs:
+            if t.requires_grad:
+                return op.apply(options, *inputs)
     return op.forward(backends.select(inputs[0].device), inputs, options, False)
 
 
-def _route(tensors: Tensors) -> Route:
+def _route(tensors: Tensors) -> int:
     # These come first: a registered op would give them a zero derivative, or a program that cannot
     # run without this package.
     if (
@@ -97,18 +104,18 @@ def _route(tensors: Tensors) -> Route:
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
     ):
-        return Route.REFERENCE
+        return _REFERENCE
     if not _has_kernels(tensors[0].device):
-        return Route.REFERENCE
+        return _REFERENCE
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return Route.REGISTERED
+        return _REGISTERED
     for t in tensors:
-        if type(t) not in (Tensor, torch.nn.Parameter) or t.is_meta:
-            return Route.REGISTERED
+        if type(t) not in _PLAIN or t.is_meta:
+            return _REGISTERED
         # These hold no values, or not the ones in memory: batched gradients, for one.
         if not torch._C._has_storage(t) or t.is_neg() or t._is_zerotensor():
-            return Route.REFERENCE
-    return Route.KERNELS
+            return _REFERENCE
+    return _KERNELS
 
 
 @torch.compiler.assume_constant_result
@@ -128,10 +135,10 @@ def _backward(op: Op, ctx: Any, grad: Tensor | None, wanted: Sequence[bool]) -> 
     if grad is None:
         return [None] * len(wanted)
     saved = ctx.saved_tensors
-    route = Route.REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
-    if route is Route.REFERENCE:
+    route = _REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
+    if route == _REFERENCE:
         return op.reference_backward(grad, saved, ctx.options, wanted)
-    if route is Route.REGISTERED:
+    if route == _REGISTERED:
         found = op.registered_backward(grad, list(saved), list(ctx.options), list(wanted))
         return _spread(found, wanted)
     return op.backward(backends.select(grad.device), grad, saved, ctx.options, wanted)
@@ -148,13 +155,15 @@ def _make_function(op: Op) -> Any:
     def forward(ctx: Any, options: Options, *inputs: Tensor) -> Tensors:
         outputs = op.forward(backends.select(inputs[0].device), inputs, options, True)
         _remember(op, ctx, inputs, options, outputs)
-        return tuple(outputs)
+        return tuple(outputs[: op.results])
 
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> Gradients:
         return (None, *_backward(op, ctx, grad, ctx.needs_input_grad[1:]))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(type(op).__name__, (torch.autograd.Function,), methods)
+    function: Any = type(type(op).__name__, (torch.autograd.Function,), methods)
+    # Function.apply only adds the checks for torch.func that _route has made already.
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def _register(op: Op) -> tuple[Any, Any]:

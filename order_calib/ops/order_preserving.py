@@ -6,7 +6,7 @@ from torch import Tensor
 from order_calib import checks, reference
 from order_calib.backends import Backend
 from order_calib.ops import rows
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def order_preserving(
@@ -53,9 +53,9 @@ class OrderPreserving(Op):
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         x, m = inputs
-        out = x.new_empty(x.shape, dtype=checks.result_type(x))
-        order = x.new_empty(x.shape, dtype=_index_type(x.shape[options[0]])) if training else None
-        rows.launch(backend, rows.Kernel.ORDER_PRESERVING, options, x=x, m=m, order=order, out=out)
+        out = fresh(x, checks.result_type(x))
+        order = fresh(x, _index_type(x.shape[options[0]])) if training else None
+        rows.launch(backend, rows.FUSED, options, x=x, m=m, order=order, out=out)
         return (out,) if order is None else (out, order)
 
     def backward(
@@ -67,7 +67,7 @@ class OrderPreserving(Op):
         wanted: Sequence[bool],
     ) -> Gradients:
         x, m, order = saved
-        kernel = rows.Kernel.ORDER_PRESERVING_BACKWARD
+        kernel = rows.FUSED_BACKWARD
         return rows.launch_backward(
             backend, kernel, options, wanted, grad=grad, x=x, m=m, order=order
         )

@@ -6,7 +6,7 @@ from torch import Tensor
 from order_calib import checks, reference
 from order_calib.backends import Backend
 from order_calib.ops import rows
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:
@@ -25,14 +25,15 @@ def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:
 
 class Sort(Op):
     name = "sort"
+    results = 2
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         (x,) = inputs
-        values = x.new_empty(x.shape, dtype=checks.result_type(x))
-        indices = x.new_empty(x.shape, dtype=torch.int64)
-        rows.launch(backend, rows.Kernel.SORT, options, x=x, order=indices, out=values)
+        values = fresh(x, checks.result_type(x))
+        indices = fresh(x, torch.int64)
+        rows.launch(backend, rows.SORT, options, x=x, order=indices, out=values)
         return values, indices
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -49,7 +50,7 @@ class Sort(Op):
     ) -> Gradients:
         indices, like_x = saved
         out = like_x.new_empty(grad.shape)
-        rows.launch(backend, rows.Kernel.SORT_BACKWARD, options, order=indices, grad=grad, out=out)
+        rows.launch(backend, rows.SORT_BACKWARD, options, order=indices, grad=grad, out=out)
         return (out,)
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:

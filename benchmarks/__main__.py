@@ -1,0 +1,89 @@
+"""Runs sections of the benchmark, and keeps their results in one data file for each kind of device."""
+
+import argparse
+import datetime
+import importlib.metadata
+import json
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+import order_calib as oc
+from benchmarks import calibration, fit_cost, integration, publish, rows, serving
+from benchmarks.measure import Record
+from order_calib.cli.check import versions
+
+ROOT = Path(__file__).resolve().parents[1]
+KERNELS = [
+    rows.headline,
+    integration.integration,
+    integration.diagonal,
+    serving.heads,
+    serving.calibrator,
+]
+KERNELS += [rows.scaling, rows.sweep]
+FITS = [fit_cost.fit_cost, calibration.quality, calibration.paper, calibration.curves]
+SECTIONS = {section.__name__: section for section in KERNELS + FITS}
+
+
+def machine(device: torch.device) -> Record:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    return versions() | {
+        "date": datetime.date.today().isoformat(),
+        "cpu": model[1] if model else platform.processor(),
+        "threads": torch.get_num_threads(),
+        "backend": oc.backend(torch.empty(0, device=device)),
+        **{name: installed.get(name) for name in ("numpy", "umnn", "zuko", "probmetrics")},
+    }
+
+
+def write(results: dict[str, Record], path: Path) -> None:
+    """JSON with one record a line, so that a new run makes a readable diff."""
+    sections = []
+    for name, section in results.items():
+        records = ",\n  ".join(map(json.dumps, section["records"]))
+        sections.append(
+            f'"{name}": {{"machine": {json.dumps(section["machine"])}, "records": [\n  '
+            f"{records}\n]}}"
+        )
+    path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
+    parser.add_argument(
+        "--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device
+    )
+    parser.add_argument(
+        "--logits",
+        type=Path,
+        default=ROOT.parent / "shared" / "logits",
+        help="a folder of .npz files",
+    )
+    parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE.json")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}")
+
+    path = args.output or ROOT / "benchmarks" / "results" / f"{args.device.type}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    default = SECTIONS if args.device.type == "cpu" else [section.__name__ for section in KERNELS]
+    for name in args.sections or default:
+        records = []
+        for record in SECTIONS[name](args.device, args.logits):
+            records.append(record)
+            results[name] = {"machine": machine(args.device), "records": records}
+            write(results, path)
+        print(
+            f"\n{name}\n\n{publish.table(name, results) if records else f'No files in {args.logits}.'}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
