@@ -1,17 +1,22 @@
-# Every target sets up .venv and builds what it needs. docs/contributing.md describes them.
+# Every target but `gpu` sets up .venv and builds what it needs. docs/contributing.md describes them.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-export PATH := $(BIN):$(PATH)
-
+PYTEST := $(BIN)/python -m pytest -q
+# The tests that every backend takes.
+KERNEL_TESTS := tests/ops tests/nn
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test build lint format sanitize bench install-test clean
+OWN_TARGETS := demo test build lint format sanitize emulator emulate registers harden install-test \
+	torch-versions bench publish
+.PHONY: $(OWN_TARGETS) gpu clean
+$(OWN_TARGETS): export PATH := $(BIN):$(PATH)
 
 demo: build
 	$(BIN)/python examples/demo.py $(LOGITS)
 
-test: build lint
-	$(BIN)/python -m pytest -q
+test: build lint emulator
+	$(PYTEST) $(KERNEL_TESTS) tests/emulator/check_faults.py --kernels build/emulator --quick --cases 30
+	$(PYTEST)
 
 build: build/native.stamp
 
@@ -19,31 +24,58 @@ lint: .venv/stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 format: .venv/stamp
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(NATIVE_SOURCES)
-
-bench: build
-	$(BIN)/python -m benchmarks
-
-install-test: .venv/stamp
-	$(BIN)/python -m pytest -q tests/install/check_install.py
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 # $(call variant,NAME,OPTIONS) builds another copy of the native module in build/NAME.
 variant = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-	-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir) \
-	-DOC_WERROR=ON $(2) && $(BIN)/cmake --build build/$(1)
+	-DPython_EXECUTABLE=$(BIN)/python -DOC_WERROR=ON $(2) \
+	-DOC_PYBIND11="$$($(BIN)/python -c 'import pybind11; print(pybind11.get_include())')" \
+	&& $(BIN)/cmake --build build/$(1)
 
 # Python is not instrumented, so the runtime is preloaded, with libstdc++ for exceptions.
-ASAN = ASAN_OPTIONS=detect_leaks=0 \
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+SANITIZED = ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(PYTEST) --capture=sys $(KERNEL_TESTS)
 
 sanitize: build
-	$(call variant,sanitize,-DOC_SANITIZE=ON)
-	$(ASAN) $(BIN)/python -m pytest -q --capture=sys tests/ops --kernels build/sanitize
+	$(call variant,sanitize,-DOC_SANITIZE=ON -DOC_CUDA=OFF)
+	$(SANITIZED) --kernels build/sanitize --cases 3000
+
+emulator: .venv/stamp
+	$(call variant,emulator,-DOC_EMULATOR=ON)
+
+emulate: build emulator
+	$(PYTEST) $(KERNEL_TESTS) tests/emulator/check_*.py --kernels build/emulator --cases 1000
+	$(call variant,emulator-sanitize,-DOC_EMULATOR=ON -DOC_SANITIZE=ON)
+	$(SANITIZED) --kernels build/emulator-sanitize --quick
+
+registers:
+	$(PYTHON) tools/registers.py
+
+gpu:
+	$(PYTHON) tools/gpu.py $(STAGES) $(if $(OUT),--output $(OUT))
+
+harden: build
+	$(PYTEST) tests/ops/check_huge.py
+	qemu-x86_64 -cpu Nehalem $(PYTEST) $(KERNEL_TESTS) --backend cpu --quick --cases 30
+
+install-test: .venv/stamp
+	$(PYTEST) tests/install/check_install.py
+
+torch-versions: .venv/stamp
+	$(PYTEST) tests/install/check_torch_versions.py
+
+bench: build
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks $(SECTIONS)
+
+publish: build
+	$(BIN)/python -m benchmarks.publish
 
 clean:
 	rm -rf build dist *.egg-info order_calib/*.so
@@ -53,7 +85,8 @@ clean:
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-build/native.stamp: .venv/stamp $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt setup.py pyproject.toml
+build/native.stamp: .venv/stamp $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt $(wildcard cmake/*) \
+		setup.py pyproject.toml
 	ORDER_CALIB_BUILD_DIR=build/native \
 		$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	mkdir -p build && touch $@

@@ -50,7 +50,7 @@ class CMakeBuild(build_ext):
             # Named outright: CMake's cache may hold the one of an earlier isolated build.
             f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}",
             f"-DPython_EXECUTABLE={sys.executable}",
-            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            f"-DOC_PYBIND11={pybind11.get_include()}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure + options, check=True)

@@ -1,4 +1,4 @@
-"""Runs sections of the benchmark, and keeps their results in one data file for each kind of device."""
+"""Runs sections of the benchmark, and keeps their results in one data file a device."""
 
 import argparse
 import datetime
@@ -79,10 +79,8 @@ def main() -> None:
             records.append(record)
             results[name] = {"machine": machine(args.device), "records": records}
             write(results, path)
-        print(
-            f"\n{name}\n\n{publish.table(name, results) if records else f'No files in {args.logits}.'}",
-            flush=True,
-        )
+        table = publish.table(name, results) if records else f"No files in {args.logits}."
+        print(f"\n{name}\n\n{table}", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class Outputs:
     def fit(
         self, rows: int | None = None, seed: int = 0, **options: Any
     ) -> tuple[oc.Calibrator, float]:
-        """A calibrator from all the validation rows, or a sample of them, and the seconds it took."""
+        """A calibrator from the validation rows, or a sample of them, and the seconds it took."""
         x, labels = self.val.scores, self.val.labels
         if rows is not None:
             chosen = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:rows]

@@ -19,8 +19,8 @@ def table(name: str, results: dict[str, Record]) -> str:
             json.dumps(section["machine"]): section["machine"] for section in results.values()
         }
         return "\n\n".join(
-            "Measured on {date}: {cpu}, {threads} threads, `{backend}`. torch {torch}, NumPy {numpy}, "
-            "UMNN {umnn}, zuko {zuko}, probmetrics {probmetrics}.".format(**machine)
+            "Measured on {date}: {cpu}, {threads} threads, `{backend}`. torch {torch}, "
+            "NumPy {numpy}, UMNN {umnn}, zuko {zuko}, probmetrics {probmetrics}.".format(**machine)
             for machine in described.values()
         )
     return getattr(tables, name)(results[name]["records"])

@@ -80,7 +80,7 @@ def sweep(records: list[Record]) -> str:
 
 def headline(records: list[Record]) -> str:
     mean = statistics.geometric_mean(ratio(r["both"], "eager", "compiled") for r in records)
-    return f"{sweep(records)}\n\nThe geometric mean against the faster of eager and compiled is {mean:.1f}×."
+    return f"{sweep(records)}\n\nGeometric mean against the faster baseline: {mean:.1f}×."
 
 
 def scaling(records: list[Record]) -> str:
@@ -224,7 +224,7 @@ def quality(records: list[Record]) -> str:
         summary.append([seed, *figures, changed])
     return (
         _table(["File", *names, "auto", "Seconds, auto / probmetrics"], rows)
-        + f"\n\nThe NLL of `auto` over temperature scaling's, on the {len(files)} files of logits:\n\n"
+        + f"\n\nThe NLL of `auto` over temperature's, on the {len(files)} files of logits:\n\n"
         + _table(
             [
                 "Seed",

@@ -1,18 +1,6 @@
-# Adds the CUDA backend if there is a working nvcc. No GPU is needed.
-
-# Architectures: those asked for, else those of the visible GPUs, else sm_75 with PTX, which the
-# driver compiles for any later GPU.
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE listed ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" visible "${listed}")
-  list(TRANSFORM visible REPLACE "\\." "")
-  list(FILTER visible INCLUDE REGEX "^(75|[89].|1..)$")
-  list(REMOVE_DUPLICATES visible)
-  set(CMAKE_CUDA_ARCHITECTURES ${visible})
-  if(NOT visible)
-    set(CMAKE_CUDA_ARCHITECTURES 75)
-  endif()
+# Adds the CUDA backend if there is a working nvcc of 11.8 or later. No GPU is needed.
+if(CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+  set(architectures_asked ON)
 endif()
 
 include(CheckLanguage)
@@ -20,9 +8,34 @@ if(NOT CMAKE_CUDA_COMPILER)
   unset(CMAKE_CUDA_COMPILER CACHE)  # look again: nvcc may be new since the last build
   check_language(CUDA)
 endif()
-if(NOT CMAKE_CUDA_COMPILER)
-  message(STATUS "No working nvcc: building without CUDA")
+if(CMAKE_CUDA_COMPILER)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known ERROR_QUIET)
+endif()
+# sm_90 came with 11.8, as did the launch call that the kernels use.
+if(NOT known MATCHES "compute_90")
+  message(STATUS "No working nvcc of 11.8 or later: building without CUDA")
   return()
+endif()
+
+# Architectures: those asked for, else those of the visible GPUs. If there are none, or one is newer
+# than nvcc, sm_75 with PTX, which the driver compiles for any later GPU.
+if(NOT architectures_asked)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE listed ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" visible "${listed}")
+  list(TRANSFORM visible REPLACE "\\." "")
+  set(chosen "")
+  foreach(architecture IN LISTS visible)
+    if(architecture LESS 75 OR NOT known MATCHES "compute_${architecture}")
+      set(architecture 75)
+    endif()
+    list(APPEND chosen ${architecture})
+  endforeach()
+  if(NOT chosen)
+    set(chosen 75)
+  endif()
+  list(REMOVE_DUPLICATES chosen)
+  set(CMAKE_CUDA_ARCHITECTURES ${chosen})
 endif()
 
 enable_language(CUDA)

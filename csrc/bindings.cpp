@@ -78,7 +78,7 @@ PYBIND11_MODULE(_native, module) {
   bind<oc::RowKernel, int64_t, int64_t, int, bool, bool, PyFormula, V, V, V, V, V, V>(
       kernels, "rows", &oc::Kernels::rows);
   bind<int64_t, int, int, A, A>(kernels, "top", &oc::Kernels::top);
-  bind<int64_t, int, int, A, A, A, A, A, A, A, A>(kernels, "tail", &oc::Kernels::tail);
+  bind<int64_t, int, int, A, A, A, A, A, A, A, A, A, A>(kernels, "tail", &oc::Kernels::tail);
   bind<int64_t, int64_t, int, int, int, double, A, A, A, A, A, A>(kernels, "lookup",
                                                                   &oc::Kernels::lookup);
   bind<int64_t, int, int, int, bool, A, A, A, A, A, A, A, A, A, A, A>(kernels, "integrate",

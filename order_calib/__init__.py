@@ -12,6 +12,8 @@ from order_calib.ops.order_preserving import order_preserving
 from order_calib.ops.sort import sort
 from order_calib.storage import load, save
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Calibrator",
     "Report",

@@ -90,7 +90,10 @@ def _cuda_backend(index: int) -> Backend:
     native = _native_module()
     if native is None:
         return REFERENCE
-    problem = "this is a ROCm build of torch" if torch.version.hip else native.cuda_problem(index)
+    with torch.cuda.device(index):  # asking selects the device
+        problem = (
+            "this is a ROCm build of torch" if torch.version.hip else native.cuda_problem(index)
+        )
     if not problem:
         return Backend("cuda", native.cuda_kernels(), "cuda")
     warnings.warn(

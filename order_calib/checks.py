@@ -46,6 +46,13 @@ def check_same_device(name: str, value: Tensor, other_name: str, other: Tensor) 
         )
 
 
+def check_module(module: torch.nn.Module, x: Tensor) -> None:
+    """Checks that a module's own buffers are where its input is."""
+    for buffer in module._buffers.values():
+        if buffer is not None:
+            check_same_device("the module", buffer, "its input", x)
+
+
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, and it is {value!r}.")

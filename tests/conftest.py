@@ -1,5 +1,6 @@
 import importlib.machinery
 import importlib.util
+import itertools
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from order_calib import backends
 def pytest_addoption(parser):
     parser.addoption("--kernels", help="test the native module in this build folder, and no other")
     parser.addoption("--backend", help="test only the backend of this name")
+    parser.addoption("--cases", type=int, default=150, help="random cases for each backend")
+    parser.addoption("--quick", action="store_true", help="keep a seventh of each test's cases")
 
 
 def load_backends(folder):
@@ -37,6 +40,13 @@ def pytest_generate_tests(metafunc):
     for fixture, chosen in [("backend", every), ("native", native)]:
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, chosen, ids=[b.name for b in chosen], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        # Seven shares no factor with the usual counts of parameters, so the cases kept are mixed.
+        cases = itertools.groupby(items, lambda item: item.nodeid.partition("[")[0])
+        items[:] = [item for _, group in cases for item in list(group)[::7]]
 
 
 def running_on(chosen):

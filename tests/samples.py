@@ -169,7 +169,7 @@ def assert_follows_reference(module, x, tolerance):
 def miscalibrated(rows, width, seed=0):
     """Logits and labels that no temperature can calibrate: the top gap is too wide, by class."""
     generator = torch.Generator().manual_seed(seed)
-    truth = 2 * torch.randn(rows, width, generator=generator)
+    truth = 2 * torch.randn(rows, width, generator=generator, device="cpu")
     labels = truth.softmax(1).multinomial(1, generator=generator)[:, 0]
     values, indices = truth.topk(2)
     stretch = (2 + 3 * (indices[:, :1] % 2)) * (values[:, :1] - values[:, 1:])

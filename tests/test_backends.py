@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -38,6 +39,7 @@ def test_a_gpu_that_cannot_run_the_kernels_gets_the_reference_and_one_warning(
 ):
     native = types.SimpleNamespace(cuda_problem=lambda index: "the driver is too old")
     monkeypatch.setattr(backends, "_native_module", lambda: native)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         chosen = [backends.select(torch.device("cuda", 0)) for _ in range(2)]

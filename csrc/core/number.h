@@ -62,6 +62,16 @@ OC_INLINE V greater(V a, V b) {
   return a > b ? a : b;
 }
 
+// nvcc may fuse each unrolled copy of a * b + c or not, and equal inputs must give equal results.
+template <class V>
+OC_INLINE V multiply_add(V a, V b, V c) {
+#ifdef __CUDA_ARCH__
+  return fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 struct Plus {
   template <class V>
   OC_INLINE V operator()(V a, V b) const {

@@ -48,7 +48,7 @@ class Table {
 
   template <class V>
   static OC_INLINE V interpolate(V value, V slope, V cap, V offset) {
-    return lesser(cap, value + offset * slope);
+    return lesser(cap, multiply_add(offset, slope, value));
   }
 
   OC_INLINE T operator()(T x) const {

@@ -1,7 +1,6 @@
 // The tail of a row whose head has been sorted: one line, down from the head's last point.
 #pragma once
 
-#include "core/half.h"
 #include "core/weak_order.h"
 
 namespace oc {
@@ -14,10 +13,9 @@ struct Tail {
         width(args.width),
         edge_class(head_class(args.k - 1)),
         base(heights[args.k - 1]),
-        slope(args.slope.as<T>()[row]) {
-    visit<T>(args.x, [&](auto* x) { edge = convert<T>(x[row * width + edge_class]); });
-    mask_top = mask_ceiling(line(kMaskLevel<T>), heights[0]);
-  }
+        slope(args.slope.as<T>()[row]),
+        edge(args.edge.as<T>()[row]),
+        mask_top(mask_ceiling(line(kMaskLevel<T>), heights[0])) {}
 
   OC_INLINE int head_class(int rank) const {
     return static_cast<int>(lesser<uint64_t>(indices[rank], width - 1));
@@ -48,7 +46,7 @@ struct Tail {
     args.grad_heights.as<T>()[row * args.k + rank] = args.grad.as<T>()[at] + (last ? sum : 0);
     if (!last) return;
     args.grad_slope.as<T>()[row] = -moment;
-    visit<T>(args.out, [&](auto* out) { put(out + at, -sum * slope); });
+    args.grad_edge.as<T>()[row] = -sum * slope;
   }
 
   const int64_t* indices;
@@ -59,7 +57,9 @@ struct Tail {
  private:
   template <class V>
   OC_INLINE V line(V x) const {
-    return x < edge ? lesser(base - gap(x) * slope, splat<V>(just_under(base))) : splat<V>(base);
+    return x < edge ? lesser(multiply_add(gap(x), splat<V>(-slope), splat<V>(base)),
+                             splat<V>(just_under(base)))
+                    : splat<V>(base);
   }
 };
 

@@ -130,9 +130,10 @@ size_t run(const LookupArgs& args, const Launch& launch) {
     return 0;
   }
   shape.shared_bytes = shared_bytes<Buffers<T>>();
-  if (args.grad_table.data) shape.blocks = lesser<int64_t>(shape.blocks, kSummingBlocks);
-  const int parts = args.grad_table.data ? static_cast<int>(shape.blocks) : 0;
   const int size = 2 * (args.panels + 2);
+  const int most = lesser<int>(kSummingBlocks, kSummingBytes / sizeof(double) / size + 1);
+  if (args.grad_table.data) shape.blocks = lesser<int64_t>(shape.blocks, most);
+  const int parts = args.grad_table.data ? static_cast<int>(shape.blocks) : 0;
   const size_t needed = sizeof(double) * parts * size;
   if (needed > launch.scratch_bytes) return needed;
   double* const partial = parts ? static_cast<double*>(launch.scratch) : nullptr;

@@ -3,6 +3,7 @@
 #include "core/tail.h"
 
 #include "core/entry.h"
+#include "core/half.h"
 #include "cuda/group.cuh"
 #include "cuda/tuning.cuh"
 

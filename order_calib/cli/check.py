@@ -1,7 +1,6 @@
 """Compares every backend that can run here with the reference."""
 
 import functools
-import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -93,7 +92,7 @@ def run_check(chosen: list[backends.Backend] | None = None) -> dict[str, Any]:
 
 def versions() -> dict[str, str]:
     return {
-        "order_calib": importlib.metadata.version("order_calib"),
+        "order_calib": oc.__version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

@@ -29,6 +29,7 @@ class Baseline(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
+        checks.check_module(self, x)
         x = x.movedim(self.dim, -1).to(checks.result_type(x))
         with without_autocast(x):
             out = self.correct(without_masks(x) * self.log_slope.to(x.dtype).exp())

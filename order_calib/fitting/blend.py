@@ -151,7 +151,7 @@ class Blend(SortedMap):
         # The log-odds against the predicted class, compressed.
         rest = ((-depths[..., 1:]).clamp(min=-60).exp() * weights[1:]).sum(-1, keepdim=True)
         odds = (rest / weights[0]).clamp(min=1e-30).log()
-        columns = [scaled[..., self._value_ranks], depths[..., self._gap_ranks].log1p()]
+        columns = [_pick(scaled, self._value_ranks), _pick(depths, self._gap_ranks).log1p()]
         features = torch.cat([*columns, scaled[..., :1] - mean, spread, odds.asinh()], -1)
         return ((features - self.feature_mean) / self.feature_scale).clamp(-5, 5).to(knots.dtype)
 
@@ -168,6 +168,11 @@ class Blend(SortedMap):
         shares = self.shares.to(values.dtype) * slope
         blended = shares[0] + (torch.stack(parts, -1) * shares[1:]).sum(-1)
         return blended.gather(-1, self.segments.expand_as(indices))
+
+
+def _pick(rows: Tensor, columns: Sequence[int]) -> Tensor:
+    # Indexing with the list would copy it to the device, and wait.
+    return torch.stack([rows[..., column] for column in columns], -1)
 
 
 def leading_classes(indices: Tensor) -> Tensor:

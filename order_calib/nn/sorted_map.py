@@ -39,6 +39,7 @@ class SortedMap(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         dim = checks.check_rows("x", x, self.dim)
         checks.check_classes(x, dim, self.num_classes)
+        checks.check_module(self, x)
         x = x.movedim(dim, -1)
         if self.head is None:
             values, indices = sort(x)
@@ -48,7 +49,8 @@ class SortedMap(nn.Module):
             values = x.gather(-1, indices).to(checks.result_type(x))
             slopes = self.slopes(x, values, indices)
             in_place = torch.arange(self.head, device=x.device).expand_as(indices)
-            out = tail(x, indices, self._walk(values, values, in_place, slopes), slopes[..., -1:])
+            heights = self._walk(values, values, in_place, slopes)
+            out = tail(x, indices, heights, slopes[..., -1:], values[..., -1:])
         return out.movedim(-1, dim).contiguous()
 
     def _walk(self, x: Tensor, values: Tensor, indices: Tensor, slopes: Tensor) -> Tensor:

@@ -163,7 +163,7 @@ def _make_function(op: Op) -> Any:
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(type(op).__name__, (torch.autograd.Function,), methods)
     # Function.apply only adds the checks for torch.func that _route has made already.
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def _register(op: Op) -> tuple[Any, Any]:

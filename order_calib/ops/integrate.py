@@ -1,5 +1,4 @@
 import abc
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -104,11 +103,6 @@ class Integrate(Op):
         return (reference.integrate(integrand, upper, lower, context=context, steps=steps),)
 
 
-@functools.cache
-def _rule(steps: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(quadrature.clenshaw_curtis(steps), dtype=dtype, device=device)
-
-
 def _launch(
     backend: Backend | None, inputs: Tensors, options: Options, *others: Tensor | None
 ) -> None:
@@ -116,7 +110,7 @@ def _launch(
         return
     upper, lower, parameters, *shift = (t.contiguous() for t in inputs)
     steps, tanh, first, second = (*options, 0)[:4]
-    rule = _rule(steps, upper.dtype, upper.device)
+    rule = quadrature.rule_for(steps, upper)
     tensors = arrays(rule, upper, lower, parameters, shift[0] if shift else None, *others)
     backend.launch(
         "integrate", upper.device, upper.numel(), steps + 1, first, second, tanh, *tensors

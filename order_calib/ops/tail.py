@@ -3,11 +3,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from order_calib.backends import Backend, arrays
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.reference import head
 
 
-def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor) -> Tensor:
+def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor, edge: Tensor) -> Tensor:
     """Writes rows whose heads have been mapped, and continues each with one slope.
 
     Args:
@@ -15,9 +15,11 @@ def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor) -> Tensor:
         indices: The result of `top`, (..., k).
         heights: The results for those classes, (..., k), in the type that `x` is computed in.
         slope: (..., 1), in the same type.
+        edge: The head's last logit, likewise. Its gradient largely cancels against that of the
+            heights, which must not happen in a half type.
     """
     # It has no options, but torch.library cannot differentiate an op with an empty list.
-    return dispatch(TAIL, (x, indices, heights, slope), (0,))[0]
+    return dispatch(TAIL, (x, indices, heights, slope, edge), (0,))[0]
 
 
 class Tail(Op):
@@ -26,9 +28,9 @@ class Tail(Op):
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        x, _, heights, _ = inputs
+        x, heights = inputs[0], inputs[2]
         out = heights.new_empty(x.shape)
-        _launch(backend, inputs, None, out, None, None)
+        _launch(backend, inputs, None, out, None, None, None)
         return (out,)
 
     def backward(
@@ -39,10 +41,9 @@ class Tail(Op):
         options: Options,
         wanted: Sequence[bool],
     ) -> Gradients:
-        x, _, heights, slope = saved
-        grad_x, grad_heights, grad_slope = (t.new_empty(t.shape) for t in (x, heights, slope))
-        _launch(backend, saved, grad.contiguous(), grad_x, grad_heights, grad_slope)
-        return grad_x, None, grad_heights, grad_slope
+        grad_x, *others = map(fresh, (saved[0], *saved[2:]))
+        _launch(backend, saved, grad.contiguous(), grad_x, *others)
+        return grad_x, None, *others
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
         return (head.tail(*inputs),)

@@ -24,10 +24,9 @@ def top(x: Tensor, k: int) -> Tensor:
     return chosen.gather(-1, sort(x.gather(-1, chosen))[1])
 
 
-def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor) -> Tensor:
+def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor, edge: Tensor) -> Tensor:
     """The twin of `ops.tail.tail`."""
-    x = x.to(heights.dtype)
-    edge, base = x.gather(-1, indices[..., -1:]), heights[..., -1:]
+    x, base = x.to(heights.dtype), heights[..., -1:]
     largest = torch.finfo(x.dtype).max
 
     def line(v: Tensor) -> Tensor:

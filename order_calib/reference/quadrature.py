@@ -1,7 +1,7 @@
 """Clenshaw-Curtis quadrature of any elementwise function, with Leibniz's rule for the limits."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,29 +11,48 @@ from torch.utils.checkpoint import checkpoint
 from order_calib import checks
 
 Function = Callable[..., Tensor]
-Rule = Sequence[tuple[float, float]]
 
 # Evaluations of the integrand that one chunk holds, unless a single node has more.
 _CHUNK = 2**16
-# Exact for cubics, so an integral of no length has the true integral's first four derivatives.
-_GAUSS: Rule = ((0.5 - 3**-0.5 / 2, 0.5), (0.5 + 3**-0.5 / 2, 0.5))
 
 
-@functools.cache
-def _clenshaw_curtis(steps: int) -> Rule:
+def _rule(steps: int) -> list[list[float]]:
+    if steps == 0:
+        return [[0.5 - 3**-0.5 / 2, 0.5], [0.5 + 3**-0.5 / 2, 0.5]]
     # The weights are the cosine transform of the Chebyshev polynomials' integrals.
     moments = np.zeros(steps + 1)
     moments[::2] = 2 / (1 - np.arange(0.0, steps + 1, 2) ** 2)
     weights = np.fft.irfft(moments, 2 * steps)[: steps + 1]
     weights[[0, -1]] /= 2
-    nodes = np.sin(np.linspace(0, np.pi / 2, steps + 1)) ** 2
-    return tuple(zip(nodes.tolist(), weights.tolist(), strict=True))
+    return np.stack([np.sin(np.linspace(0, np.pi / 2, steps + 1)) ** 2, weights], 1).tolist()
 
 
-@torch.compiler.assume_constant_result
-def clenshaw_curtis(steps: int) -> Rule:
-    """The `steps + 1` pairs of a node and its weight for [0, 1], computed in float64."""
-    return _clenshaw_curtis(steps)
+_constant_rule = torch.compiler.assume_constant_result(_rule)
+
+
+@functools.cache
+def _cached_rule(steps: int, dtype: torch.dtype, pinned: bool) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(_rule(steps), dtype=dtype, device="cpu", pin_memory=pinned)
+
+
+def rule_for(steps: int, like: Tensor) -> Tensor:
+    """The `steps + 1` pairs of a node in [0, 1] and its weight, computed in float64.
+
+    With no steps it is Gauss's rule of two nodes. The cache is on the host, pinned for a GPU: a
+    CUDA graph can capture a copy from there, and must own what is allocated on the device.
+    """
+    if _is_traced() or torch._C._len_torch_dispatch_stack():
+        return torch.tensor(_constant_rule(int(steps)), dtype=like.dtype, device=like.device)
+    return _cached_rule(steps, like.dtype, like.is_cuda).to(like.device, non_blocking=like.is_cuda)
+
+
+def _is_traced() -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def integrate(
@@ -48,26 +67,23 @@ def integrate(
     upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
     if not callable(integrand):
         raise TypeError(f"integrand must be callable, and it is a {type(integrand).__name__}.")
-    rule = clenshaw_curtis(int(steps))
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    transformed = torch._C._are_functorch_transforms_active()
-    dual = torch.autograd.forward_ad._current_level >= 0
+    plain = _is_traced() or torch.autograd.forward_ad._current_level >= 0
+    add_up = _quadrature if plain else _in_chunks
+    total = add_up(integrand, lower.detach(), upper.detach(), context, rule_for(steps, upper))
 
-    if traced or transformed or dual:
-        total = _quadrature(integrand, lower.detach(), upper.detach(), context, rule)
-    else:
-        total = _in_chunks(integrand, lower.detach(), upper.detach(), context, rule)
-
-    # Nodes that move with a limit would differentiate the rule, and not the integral. These terms
-    # are zero, and carry Leibniz's derivatives instead.
+    # Nodes that move with a limit would differentiate the rule, and not the integral. These
+    # integrals have no length, and carry Leibniz's derivatives instead: the first four, because
+    # their rule is exact for cubics.
     for limit, sign in [(upper, 1), (lower, -1)]:
-        if limit.requires_grad or transformed or dual or torch.compiler.is_exporting():
-            total = total + sign * _quadrature(integrand, limit.detach(), limit, context, _GAUSS)
+        if limit.requires_grad or (plain and not torch.onnx.is_in_onnx_export()):
+            total = total + sign * _quadrature(
+                integrand, limit.detach(), limit, context, rule_for(0, limit)
+            )
     return total.contiguous()
 
 
 def _in_chunks(
-    integrand: Function, lower: Tensor, upper: Tensor, context: Tensor | None, rule: Rule
+    integrand: Function, lower: Tensor, upper: Tensor, context: Tensor | None, rule: Tensor
 ) -> Tensor:
     """Takes a few nodes at a time, and evaluates them again in the backward pass."""
     run: Function = _quadrature
@@ -95,10 +111,9 @@ def _with_present_parameters(module: torch.nn.Module) -> Function:
 
 
 def _quadrature(
-    integrand: Function, lower: Tensor, upper: Tensor, context: Tensor | None, rule: Rule
+    integrand: Function, lower: Tensor, upper: Tensor, context: Tensor | None, rule: Tensor
 ) -> Tensor:
-    pairs = torch.tensor(rule, dtype=upper.dtype, device="cpu").to(upper.device, non_blocking=True)
-    nodes, weights = pairs.T.reshape(2, len(rule), *[1] * upper.ndim)
+    nodes, weights = rule.T.reshape(2, len(rule), *[1] * upper.ndim)
     t = lower * (1 - nodes) + upper * nodes
     values = integrand(t) if context is None else integrand(t, context.expand(*t.shape, -1))
     _check_values(values, t)

@@ -62,7 +62,7 @@ def test_strict_in_the_head_and_weak_in_the_tail(backend, k, family):
 
 def test_the_tail_continues_from_the_heads_last_point(backend):
     x = torch.tensor([1.0, 5, 3, 3, -1e9, -math.inf])
-    f = tail(x, top(x, 2), torch.tensor([0.0, -1]), torch.tensor([2.0]))
+    f = tail(x, top(x, 2), torch.tensor([0.0, -1]), torch.tensor([2.0]), x[2:3])
     assert f.tolist() == [-5, 0, -1, -1, -1e9, -math.inf]
 
 
@@ -73,7 +73,7 @@ def test_tail_derivatives(backend):
     indices = top(x, 3)
 
     def function(x, heights, slope):
-        return tail(x, indices, heights, slope)
+        return tail(x, indices, heights, slope, x.gather(1, indices[:, -1:]))
 
     assert torch.autograd.gradcheck(function, (x, heights, slope), check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, (x, heights, slope))
@@ -81,5 +81,11 @@ def test_tail_derivatives(backend):
 
 def test_indices_out_of_range_stay_inside_the_row(native):
     x = torch.randn(2, 5)
-    f = tail(x, torch.tensor([[0, 2**40], [-1, 1]]), torch.zeros(2, 2), torch.ones(2, 1))
+    f = tail(x, torch.tensor([[0, 2**40], [-1, 1]]), torch.zeros(2, 2), *torch.ones(2, 2, 1))
     assert f.isfinite().all()
+
+
+def test_the_edges_gradient_cancels_before_it_is_rounded_to_a_half_type(backend):
+    x = torch.linspace(1, 0, 1000).bfloat16().requires_grad_()
+    oc.nn.OrderInvariant(1000, 2, head=2)(x).sum().backward()
+    assert x.grad.tolist() == [1] * 1000

@@ -8,9 +8,9 @@ from tests.samples import MODULES, fitted, scores_for, shaken
 
 
 class WithSlopes(nn.Module):
-    def __init__(self, op):
+    def __init__(self, op, width=6):
         super().__init__()
-        self.op, self.m = op, nn.Parameter(torch.rand(6))
+        self.op, self.m = op, nn.Parameter(torch.rand(width))
 
     def forward(self, x):
         return self.op(x, self.m)

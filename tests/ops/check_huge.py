@@ -1,0 +1,31 @@
+"""One tensor of more than 2^31 elements. It takes 16 GB of memory."""
+
+import pytest
+import torch
+
+import order_calib as oc
+from order_calib import backends
+from tests.samples import assert_same_bits, with_gradients
+
+
+@pytest.mark.parametrize("width", [250, 5000])
+def test_the_last_rows_of_a_huge_tensor(width):
+    rows = 2**31 // width + 100
+    last, m = torch.randn(50, width).bfloat16(), torch.rand(width)
+    x = torch.zeros(rows, width, dtype=torch.bfloat16)
+    x[-50:] = last
+    functions = [
+        lambda x: oc.order_preserving(x, m),
+        oc.nn.Temperature(temperature=3),
+        oc.nn.OrderInvariant(width, 2, head=1),
+    ]
+    assert oc.backend(x) != backends.REFERENCE.name
+    with torch.no_grad():
+        for function in functions:
+            torch.testing.assert_close(function(x)[-50:].clone(), function(last))
+
+    grad = torch.randn(width)
+    out = functions[0](x.requires_grad_())
+    out.untyped_storage().resize_(0)  # the backward pass does not read it
+    (actual,) = torch.autograd.grad(out, x, grad.expand(rows, width))
+    assert_same_bits(actual[-50:], with_gradients(functions[0], [last], grad.expand(50, width))[1])
