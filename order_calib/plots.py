@@ -43,10 +43,10 @@ def reliability_of(totals: Mapping[str, Accumulator]) -> "Figure":
         2, len(totals), sharex=True, sharey="row", height_ratios=[3, 1], squeeze=False
     )
     for (title, total), upper, lower in zip(totals.items(), *axes, strict=True):
-        weight, confidence, correct = total.top_label_bins()
+        weight, confidence, correct = (sums.numpy() for sums in total.top_label_bins())
         filled, width = weight > 0, 1 / total.bins
-        centres = ((torch.arange(total.bins) + 0.5) * width)[filled]
-        accuracy, claimed = (correct / weight)[filled], (confidence / weight)[filled]
+        centres = (filled.nonzero()[0] + 0.5) * width
+        accuracy, claimed = correct[filled] / weight[filled], confidence[filled] / weight[filled]
         upper.bar(centres, accuracy, width, edgecolor="white", label="Accuracy")
         upper.plot(
             centres, claimed, "_", color="C3", markersize=14, markeredgewidth=2, label="Confidence"

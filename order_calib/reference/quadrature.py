@@ -86,16 +86,23 @@ def _in_chunks(
     integrand: Function, lower: Tensor, upper: Tensor, context: Tensor | None, rule: Tensor
 ) -> Tensor:
     """Takes a few nodes at a time, and evaluates them again in the backward pass."""
-    run: Function = _quadrature
-    if torch.is_grad_enabled():
-        run = functools.partial(checkpoint, _quadrature, use_reentrant=False)
-        if isinstance(integrand, torch.nn.Module):
-            integrand = _with_present_parameters(integrand)
-    size = max(1, _CHUNK // max(1, upper.numel()))
-    total = run(integrand, lower, upper, context, rule[:size])
-    for first in range(size, len(rule), size):
-        total = total + run(integrand, lower, upper, context, rule[first : first + size])
-    return total
+    recompute = torch.is_grad_enabled()
+    if recompute and isinstance(integrand, torch.nn.Module):
+        integrand = _with_present_parameters(integrand)
+    # A GPU's random state cannot be read while a graph is captured.
+    keep_state = not (upper.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    def add_up(part: Tensor) -> Tensor:
+        run = functools.partial(_quadrature, integrand, rule=part)
+        if not recompute:
+            return run(lower, upper, context)
+        return checkpoint(
+            run, lower, upper, context, use_reentrant=False, preserve_rng_state=keep_state
+        )
+
+    return functools.reduce(
+        torch.add, map(add_up, rule.split(max(1, _CHUNK // max(1, upper.numel()))))
+    )
 
 
 def _with_present_parameters(module: torch.nn.Module) -> Function:
