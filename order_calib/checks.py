@@ -1,6 +1,7 @@
 """Argument checks that the ops and their reference twins share. None of them reads a value."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ def check_module(module: torch.nn.Module, x: Tensor) -> None:
 
 
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
+    if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, and it is {value!r}.")
 
 
@@ -150,7 +151,7 @@ def prepare_limits(
     named = {"upper": upper, "lower": lower, "context": context}
     tensors = {}
     for name, value in named.items():
-        is_number = isinstance(value, int | float) and name != "context"
+        is_number = isinstance(value, (int, float)) and name != "context"
         if not is_number and (value is not None or name != "context"):
             check_floats(name, value)  # type: ignore[arg-type]
         if isinstance(value, Tensor):
@@ -177,7 +178,7 @@ def prepare_limits(
     is_double = any(t.dtype == torch.float64 for t in tensors.values())
     dtype = torch.float64 if is_double else torch.float32
 
-    def limit(value: Tensor | float) -> Tensor:
+    def limit(value: Any) -> Tensor:
         tensor = value if isinstance(value, Tensor) else first.new_full((), value, dtype=dtype)
         return tensor.to(dtype).expand(shape)
 

@@ -14,10 +14,13 @@
 
 #if defined(__CUDA_ARCH__)
 #define OC_UNROLL _Pragma("unroll")
+#define OC_NO_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define OC_UNROLL
+#define OC_NO_UNROLL
 #else
 #define OC_UNROLL _Pragma("GCC unroll 16")
+#define OC_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace oc {

@@ -15,7 +15,8 @@ OC_INLINE Vec<T> load_some(const Stored* from, int64_t count, T padding = 0) {
   } else if constexpr (std::is_same_v<T, Stored>) {
     return load<Vec<T>>(from);
   } else {
-    _Pragma("GCC unroll 1") for (int i = 0; i < kLanes<T>; ++i) lanes[i] = convert<T>(from[i]);
+    OC_NO_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) lanes[i] = convert<T>(from[i]);
   }
   return load<Vec<T>>(lanes);
 }
@@ -30,7 +31,8 @@ OC_INLINE void store_some(Stored* to, int64_t count, V v) {
   if (count < kLanesOf<V>) {
     for (int i = 0; i < count; ++i) put(to + i, lanes[i]);
   } else {
-    _Pragma("GCC unroll 1") for (int i = 0; i < kLanesOf<V>; ++i) put(to + i, lanes[i]);
+    OC_NO_UNROLL
+    for (int i = 0; i < kLanesOf<V>; ++i) put(to + i, lanes[i]);
   }
 }
 

@@ -108,8 +108,9 @@ class Network {
     return z;
   }
 
-  // Adds to `sums` what `grad`, the gradient at the last evaluation's result, gives them.
-  OC_DEVICE void propagate(T t, T grad, NetworkSums<T>& sums) const {
+  // Takes `grad` back from the last evaluation's result. The first bias's gradient is kept apart,
+  // because it is also that of this point's shift.
+  OC_DEVICE void propagate(T t, T grad, T (&grad_bias)[kUnits], NetworkSums<T>& sums) const {
     T into[kUnits];
     sums.last_bias += grad;
     OC_UNROLL
@@ -121,7 +122,7 @@ class Network {
     OC_UNROLL
     for (int u = 0; u < kUnits; ++u) {
       const T before = Activation::backward(buffers_.first[(unit + u) * kPitch + lane], into[u]);
-      sums.first_bias[u] += before;
+      grad_bias[u] += before;
       sums.first_weight[u] += before * t;
     }
   }
@@ -147,6 +148,7 @@ class Network {
   OC_DEVICE void evaluate_second() {
     OC_UNROLL
     for (int u = 0; u < kUnits; ++u) last_[u] = buffers_.middle_bias[unit + u];
+    OC_NO_UNROLL
     for (int i = 0; i < at.first; i += 4) {
       T in[4];
       OC_UNROLL
@@ -172,6 +174,7 @@ class Network {
       into[u] = 0;
     }
     __syncthreads();  // the second layer's gradient is whole
+    OC_NO_UNROLL
     for (int j = 0; j < at.second; ++j) {
       const T before = buffers_.second[j * kPitch + lane];
       OC_UNROLL
@@ -184,7 +187,9 @@ class Network {
     OC_UNROLL
     for (int half = 0; half < kMaxHiddenWidth / kWarp; ++half) {
       const int i = half * kWarp + lane;
-      for (int point = 0; i < at.first && point < kWarp; point += 4) {
+      if (i >= at.first) break;
+      OC_NO_UNROLL
+      for (int point = 0; point < kWarp; point += 4) {
         const Four<T> in = load_four(buffers_.first + i * kPitch + point);
         OC_UNROLL
         for (int u = 0; u < kUnits; ++u) {

@@ -45,16 +45,15 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(IntegralArgs args)
   integral.write(args.out, total * (integral.upper - integral.lower));
 }
 
-// Adds the threads' sums to the block's, each of which has one owner.
+// Writes the block's sums from its threads'.
 template <class T, class Activation>
-OC_DEVICE void add_sums(const Network<T, Activation>& network, const NetworkSums<T>& own,
-                        bool fresh, double* sums) {
+OC_DEVICE void write_sums(const Network<T, Activation>& network, const NetworkSums<T>& own,
+                          double* sums) {
   const Layers& at = network.at;
-  const auto add = [&](int index, T value) { sums[index] = fresh ? value : sums[index] + value; };
-  const auto add_over_points = [&](bool exists, int index, T value) {
+  const auto add_over_points = [&](bool exists, int index, double value) {
     for (int distance = 1; distance < kWarp; distance *= 2)
       value += shuffle(value, network.lane ^ distance);
-    if (exists && network.lane == 0) add(index, value);
+    if (exists && network.lane == 0) sums[index] = value;
   };
   add_over_points(network.unit == 0, at.last_bias, own.last_bias);
   OC_UNROLL
@@ -68,40 +67,42 @@ OC_DEVICE void add_sums(const Network<T, Activation>& network, const NetworkSums
     for (int half = 0; half < kMaxHiddenWidth / kWarp; ++half) {
       const int i = half * kWarp + network.lane;
       if (j < at.second && i < at.first)
-        add(at.middle_weight + j * at.first + i, own.middle[u][half]);
+        sums[at.middle_weight + j * at.first + i] = own.middle[u][half];
     }
   }
 }
 
 template <class T, class Activation>
-__global__ void __launch_bounds__(kMaxThreads) backward_kernel(IntegralArgs args, double* partial) {
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    backward_kernel(IntegralArgs args, double* partial) {
   Arena shared(shared_memory);
   Network<T, Activation> network(shared, args);
   const T* const rule = args.rule.as<T>();
   const bool inward = partial || args.grad_shift.data;
   const int last_node = args.nodes - 1;
+  NetworkSums<T> sums{};
   for (int64_t tile = blockIdx.x; tile * kWarp < args.count; tile += gridDim.x) {
     const Integral<T> integral(args, tile * kWarp + network.lane);
     network.set_bias(integral.row(args.shift, args.first_width));
     const T grad = integral.read(args.grad), scaled = grad * (integral.upper - integral.lower);
-    NetworkSums<T> sums{};
+    T grad_bias[kUnits] = {};
     // Leibniz's rule needs only the two ends.
     for (int node = 0; node <= last_node; node += inward ? 1 : last_node) {
       const T t = node_between(integral.lower, integral.upper, rule[2 * node]);
       const Activated<T> g = positive(network.evaluate(t));
       if (node == 0) integral.write(args.grad_lower, -grad * g.value);
       if (node == last_node) integral.write(args.grad_upper, grad * g.value);
-      if (inward) network.propagate(t, scaled * rule[2 * node + 1] * g.derivative, sums);
+      if (inward) network.propagate(t, scaled * rule[2 * node + 1] * g.derivative, grad_bias, sums);
     }
-    if (T* const grad_shift = integral.row(args.grad_shift, args.first_width)) {
-      OC_UNROLL
-      for (int u = 0; u < kUnits; ++u) {
-        if (network.unit + u < args.first_width) grad_shift[network.unit + u] = sums.first_bias[u];
-      }
+    T* const grad_shift = integral.row(args.grad_shift, args.first_width);
+    OC_UNROLL
+    for (int u = 0; u < kUnits; ++u) {
+      sums.first_bias[u] += grad_bias[u];
+      if (grad_shift && network.unit + u < args.first_width)
+        grad_shift[network.unit + u] = grad_bias[u];
     }
-    if (partial)
-      add_sums(network, sums, tile == blockIdx.x, partial + blockIdx.x * network.at.count);
   }
+  if (partial) write_sums(network, sums, partial + blockIdx.x * network.at.count);
 }
 
 template <class T, class Activation>

@@ -81,7 +81,8 @@ OC_DEVICE void add_by_entry(const Buffers<T>& buffers, const Entry<float> (&sort
 
 // Floating-point atomics would not repeat, so a tile is sorted by entry and summed in runs.
 template <class T>
-__global__ void __launch_bounds__(kWideThreads) backward_kernel(LookupArgs args, double* partial) {
+__global__ void __launch_bounds__(kWideThreads, 2)
+    backward_kernel(LookupArgs args, double* partial) {
   Arena shared(shared_memory);
   const Buffers<T> buffers(shared);
   const Table<T> table(args);

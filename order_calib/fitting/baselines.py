@@ -55,7 +55,7 @@ class Affine(Baseline):
             # The log-probabilities of the classifier itself, and not of its scaled logits.
             slope = self.log_slope.to(scaled.dtype).exp()
             scaled = (scaled / slope).log_softmax(-1) * slope
-        out = scaled * (1 + self.diagonal.to(scaled.dtype)) + self.bias.to(scaled.dtype)
+        out = scaled + scaled * self.diagonal.to(scaled.dtype) + self.bias.to(scaled.dtype)
         if self.kind == "vector":
             return out
         return out + functional.linear(scaled, self.mixing.to(scaled.dtype))

@@ -99,7 +99,7 @@ def _route(tensors: Tensors) -> int:
     # These come first: a registered op would give them a zero derivative, or a program that cannot
     # run without this package.
     if (
-        torch.compiler.is_exporting()
+        _is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
@@ -116,6 +116,12 @@ def _route(tensors: Tensors) -> int:
         if not torch._C._has_storage(t) or t.is_neg() or t._is_zerotensor():
             return _REFERENCE
     return _KERNELS
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    # Asked outside the trace, because torch 2.11's compiler answers yes under torch.compile too.
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result

@@ -4,6 +4,13 @@ import torch
 from torch import Tensor
 
 _KEY_TYPES = {torch.float32: (torch.int32, 23), torch.float64: (torch.int64, 52)}
+_VMAP_CAN_VIEW = torch.__version__ >= "2.13"
+
+
+def _bit_cast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    if _VMAP_CAN_VIEW or not torch._C._are_functorch_transforms_active():
+        return t.view(dtype)
+    return torch.view_copy(t, dtype)
 
 
 def repair(heights: Tensor, distinct: Tensor) -> Tensor:
@@ -17,10 +24,10 @@ def repair(heights: Tensor, distinct: Tensor) -> Tensor:
     largest = torch.iinfo(key_type).max
     infinity = largest - 2 * denormals
 
-    size = (heights.abs().view(key_type) - denormals).clamp(0, infinity)
+    size = (_bit_cast(heights.abs(), key_type) - denormals).clamp(0, infinity)
     keys = torch.where(heights < 0, -size, size)
     rungs = distinct.cumsum(-1, dtype=key_type) - 1
     keys = torch.where(distinct, keys + rungs, largest).cummin(-1).values - rungs
 
-    repaired = (keys.abs().clamp(max=infinity) + denormals).view(heights.dtype)
+    repaired = _bit_cast(keys.abs().clamp(max=infinity) + denormals, heights.dtype)
     return torch.where(keys == 0, 0.0, torch.where(keys < 0, -repaired, repaired))

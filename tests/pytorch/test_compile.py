@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import order_calib as oc
 from tests.pytorch.subjects import SUBJECTS, sample
@@ -28,9 +29,8 @@ def test_one_graph_with_the_kernels_inside_serves_every_batch_size(name):
         return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
 
     module = SUBJECTS[name]()
-    compiled = torch.compile(
-        module, fullgraph=True, dynamic=True, backend=aot_autograd(fw_compiler=record)
-    )
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=backend)
     for rows in (7, 11):
         x, grad = sample(name, rows), torch.randn(rows, 6)
         close(module_gradients(compiled, x, grad), module_gradients(module, x, grad))
