@@ -61,8 +61,7 @@ gpu:
 	$(PYTHON) tools/gpu.py $(STAGES) $(if $(OUT),--output $(OUT))
 
 harden: build
-	$(PYTEST) tests/ops/check_huge.py
-	qemu-x86_64 -cpu Nehalem $(PYTEST) $(KERNEL_TESTS) --backend cpu --quick --cases 30
+	$(PYTEST) tests/ops/check_huge.py tests/ops/check_no_avx.py
 
 install-test: .venv/stamp
 	$(PYTEST) tests/install/check_install.py

@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument(
         "--logits",
         type=Path,
-        default=ROOT.parent / "shared" / "logits",
+        default=calibration.FOLDER,
         help="a folder of .npz files",
     )
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE.json")

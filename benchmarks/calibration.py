@@ -15,6 +15,7 @@ from benchmarks.measure import Record
 from order_calib.cli import data
 from order_calib.fitting.fit import METHODS
 
+FOLDER = Path(__file__).resolve().parents[2] / "shared" / "logits"
 SEEDS = (0, 1, 2)
 FEW_ROWS = 200
 PAPERS_FILE, CURVES_FILE = "cifar10_densenet40", "cifar100_resnet50"
@@ -55,7 +56,7 @@ class Outputs:
         }
 
 
-def _files(folder: Path, name: str = "*") -> Iterator[Outputs]:
+def files(folder: Path, name: str = "*") -> Iterator[Outputs]:
     for path in sorted(folder.glob(f"{name}.npz")):
         splits = data.read(path)
         yield Outputs(path.stem, splits["val"], splits["test"])
@@ -74,7 +75,7 @@ def _probmetrics(outputs: Outputs) -> Record:
 
 
 def quality(device: torch.device, logits: Path) -> Iterator[Record]:
-    for outputs in _files(logits):
+    for outputs in files(logits):
         record = {"file": outputs.name, "shape": list(outputs.val.scores.shape)}
         record["probabilities"] = outputs.val.probabilities
         if not outputs.val.probabilities:
@@ -97,7 +98,7 @@ def quality(device: torch.device, logits: Path) -> Iterator[Record]:
 
 def paper(device: torch.device, logits: Path) -> Iterator[Record]:
     """Every method under the paper's protocol and metrics, with no fall-back to temperature."""
-    for outputs in _files(logits, PAPERS_FILE):
+    for outputs in files(logits, PAPERS_FILE):
         x, labels = outputs.test.scores, outputs.test.labels
         for method in ("raw", *METHODS[1:]):
             out, settings = x, {}
@@ -115,7 +116,7 @@ def paper(device: torch.device, logits: Path) -> Iterator[Record]:
 
 
 def curves(device: torch.device, logits: Path) -> Iterator[Record]:
-    for outputs in _files(logits, CURVES_FILE):
+    for outputs in files(logits, CURVES_FILE):
         for method in ("temperature", "diag", "oi", "op", "auto", "matrix", "dirichlet"):
             for percent in (10, 20, 40, 60, 80, 100):
                 rows = len(outputs.val.scores) * percent // 100

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import order_calib as oc
-from benchmarks import tables
+from benchmarks import calibration, tables
 from benchmarks.measure import Record
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -92,12 +92,23 @@ def plot_curves(results: dict[str, Record]) -> None:
     figure.savefig(IMAGES / "curves.png")
 
 
+def plot_examples() -> None:
+    """The pictures of docs/metrics.md, which need the real logits."""
+    for outputs in calibration.files(calibration.FOLDER, calibration.CURVES_FILE):
+        calibrator, x = outputs.fit(method="diag")[0], outputs.test.scores
+        oc.plots.reliability(x, calibrator(x), outputs.test.labels).savefig(
+            IMAGES / "reliability.png"
+        )
+        oc.plots.diagonal(calibrator).savefig(IMAGES / "diagonal.png")
+
+
 def main() -> None:
     results = json.loads((ROOT / "benchmarks" / "results" / "cpu.json").read_text())
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
     plot_speed(results)
     plot_curves(results)
+    plot_examples()
 
 
 if __name__ == "__main__":

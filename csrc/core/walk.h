@@ -64,12 +64,12 @@ class Step {
   // `beyond` is the sum of the result's gradient over this position and all later ones.
   OC_INLINE V grad_m(V beyond) const {
     const V grad = beyond * (saturated() * slope_.derivative);
-    return live() & (slope_.derivative > 0) ? (f_.bottom ? grad : -grad) : V{};
+    return (live() & (slope_.derivative > 0)) ? (f_.bottom ? grad : -grad) : V{};
   }
 
   // The gradient that this step adds to `to` and takes from `from`.
   OC_INLINE V pull(V beyond) const {
-    return live() & (gated_ < kInfinity<V>) ? beyond * slope_.value * gate_slope_ : V{};
+    return (live() & (gated_ < kInfinity<V>)) ? beyond * slope_.value * gate_slope_ : V{};
   }
 
  private:

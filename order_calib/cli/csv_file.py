@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def _read_table(
             )
     extras = {key: columns[0] for key, columns in special.items() if columns}
     skipped |= {*extras.values(), *_named(folded, _SKIPPED_NAMES)}
-    scores = [i for i in range(len(names)) if i not in skipped]
+    scores = _in_class_order([i for i in range(len(names)) if i not in skipped], names)
 
     wanted = [*scores, *extras.values()]
     rows = [_numbers(number, cells, names, wanted) for number, cells in lines]
@@ -69,6 +70,14 @@ def _read_table(
     _refuse_counts(table[:, : len(scores)], [names[i] for i in scores])
     arrays = {key: table[:, len(scores) + i] for i, key in enumerate(extras)}
     return {"logits": table[:, : len(scores)], **arrays} if scores else arrays
+
+
+def _in_class_order(columns: list[int], names: list[str]) -> list[int]:
+    """Columns with one stem and a number go by the number: logit_10 may stand before logit_2."""
+    parts = [match for i in columns if (match := re.fullmatch(r"(\D*)(\d{1,9})", names[i]))]
+    if len(parts) < len(columns) or len({match[1] for match in parts}) != 1:
+        return columns
+    return [i for _, i in sorted(zip((int(match[2]) for match in parts), columns, strict=True))]
 
 
 def _named(folded: list[str], choices: Sequence[str]) -> list[int]:
@@ -103,8 +112,8 @@ def _numbers(line: int, cells: list[str], names: list[str], wanted: list[int]) -
         i = next(i for i in wanted if not _is_number(cells[i]))
         raise ValueError(
             f"line {line} has {cells[i][:40]!r} in column {names[i][:40]!r}, which is not a "
-            "number like -1.25. Labels are class numbers from 0, and --ignore-column leaves a "
-            "column out."
+            "number like -1.25. Only the first line may be a header, labels are class numbers "
+            "from 0, and --ignore-column leaves a column out."
         ) from None
 
 

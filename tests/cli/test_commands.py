@@ -63,6 +63,7 @@ FORMS = {
     ),
     "from pandas": lambda: table(",0,1,2,label", "{4},{0},{1},{2},{3}.0"),
     "quoted": lambda: table('"a", "b", "c", "y"', '"{0}", "{1}", "{2}", "{3}"'),
+    "numbered out of order": lambda: table("z10,z2,z1,label", "{2},{1},{0},{3}"),
     "no header": lambda: table("") + " --label-column -1",
     "other columns": lambda: (
         table("file,a,b,c,truth", "f{4}.png,{0},{1},{2},{3}")
