@@ -60,7 +60,7 @@ def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> N
 
 
 def check_count(name: str, value: int, low: int, high: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, and it is {value!r}.")
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low} to {high}, and it is {value}.")

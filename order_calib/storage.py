@@ -82,7 +82,11 @@ def save(calibrator: torch.nn.Module, path: str | os.PathLike[str]) -> None:
             "This module was changed after it was built, so the file could not be loaded. Save its "
             f"state_dict instead. {_one_line(error)}"
         ) from None
-    metadata = {"format": FORMAT, "version": str(VERSION), "architecture": json.dumps(architecture)}
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "architecture": json.dumps(architecture, default=_number),
+    }
     if isinstance(calibrator, Calibrator) and calibrator.report is not None:
         metadata["report"] = calibrator.report.to_json()
     with replacing(path) as draft:
@@ -134,6 +138,11 @@ def _check_format(path: object, metadata: dict[str, str]) -> None:
             f"{path} has format version {metadata.get('version')!r:.20}, and this release reads "
             f"version {VERSION}. A newer release wrote it: upgrade order_calib."
         )
+
+
+def _number(value: Any) -> Any:
+    """A size may be a NumPy scalar, as `labels.max() + 1` is."""
+    return value.item()
 
 
 def _one_line(error: Exception) -> str:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -110,3 +111,12 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         oc.save(fitted("diag"), path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_sizes_may_be_numpy_integers(path):
+    module, x = (
+        shaken(oc.nn.OrderInvariant(np.int64(6), [np.int32(3)], head=np.int64(2))),
+        torch.randn(2, 6),
+    )
+    oc.save(module, path)
+    assert_same_bits(oc.load(path)(x), module(x))

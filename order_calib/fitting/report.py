@@ -32,7 +32,7 @@ class Report:
         return dataclasses.asdict(self)
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict())
+        return json.dumps(self.to_dict(), default=lambda number: number.item())
 
     @classmethod
     def from_json(cls, text: str) -> "Report":

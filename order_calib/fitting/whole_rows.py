@@ -20,6 +20,8 @@ from order_calib.reference.weak_order import MASK_LEVEL
 
 PENALTIES = (1e5, 1e4, 1e3, 1e2, 1e1, 1.0)
 _STEPS = 100
+# The held-out loss can rise a little and fall again as the penalty is relaxed, but not from here.
+_HOPELESS = 1.05
 _SCORES_AT_ONCE = 2**20
 # Adam's settings are the paper's authors'.
 _LEARNING_RATE, _WEIGHT_DECAY, _EPOCHS = 0.005, 0.0005, 40
@@ -52,7 +54,7 @@ def temperature_losses(trial: Trial, summary: Summary) -> Tensor:
 
 
 def fit_affine(trial: Trial, summary: Summary, kind: str, penalties: Sequence[float]) -> Outcome:
-    """Relaxes the penalty until the held-out loss rises, and averages the folds."""
+    """Relaxes the penalty from warm starts, and averages the folds of the best one."""
     start = Affine(summary.whole.shape[1], -1, kind)
     start.log_slope.fill_(math.log(trial.slope))
     models = [copy.deepcopy(start) for _ in range(trial.folds)]
@@ -62,7 +64,9 @@ def fit_affine(trial: Trial, summary: Summary, kind: str, penalties: Sequence[fl
             _train_affine(trial, model, summary, fitted, penalty)
         losses = _held_out_losses(trial, models, summary)
         if best is not None and trial.mean(losses) > trial.mean(best.losses):
-            break
+            if trial.mean(losses) > _HOPELESS * trial.mean(best.losses):
+                break
+            continue
         mean = copy.deepcopy(start)
         for name, parameter in mean.named_parameters():
             parameter.data = torch.stack([model.get_parameter(name).data for model in models]).mean(

@@ -8,9 +8,8 @@ _VMAP_CAN_VIEW = torch.__version__ >= "2.13"
 
 
 def _bit_cast(t: Tensor, dtype: torch.dtype) -> Tensor:
-    if _VMAP_CAN_VIEW or not torch._C._are_functorch_transforms_active():
-        return t.view(dtype)
-    return torch.view_copy(t, dtype)
+    batched = torch._C._are_functorch_transforms_active() and not _VMAP_CAN_VIEW
+    return torch.view_copy(t, dtype) if batched or torch.jit.is_tracing() else t.view(dtype)
 
 
 def repair(heights: Tensor, distinct: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Each way of installing, with build isolation, gives a copy that runs outside the checkout."""
 
+import os
 import sys
+import sysconfig
 
 import pytest
 
@@ -22,7 +24,9 @@ def install(what, site, **options):
 
 
 def probe(site):
-    done = run(sys.executable, "-c", PROBE, cwd=site.parent, PYTHONPATH=str(site))
+    # Without -S, the editable install would lend the checkout's native module.
+    folders = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    done = run(sys.executable, "-S", "-c", PROBE, cwd=site.parent, PYTHONPATH=folders)
     path, backend, *_ = done.stdout.split()
     assert path.startswith(str(site))
     return backend, done.stderr

@@ -50,3 +50,11 @@ def test_onnx_runtime_gives_the_same_predictions_and_probabilities(name, tmp_pat
     expected = module(x).detach().softmax(1)
     assert torch.equal(actual.argmax(1), expected.argmax(1))
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_calibrator_gives_the_same_results():
+    module, x = SUBJECTS["fit-auto"](), inputs("fit-auto")
+    torch.testing.assert_close(
+        torch.jit.trace(module, sample("fit-auto"))(x), module(x), atol=1e-3, rtol=1e-4
+    )
