@@ -11,21 +11,21 @@ namespace oc::OC_TARGET {
 // How many workers should share `tasks` tasks that cover `elements` elements.
 inline int count_workers(const Launch& launch, int64_t tasks, int64_t elements) {
   const int64_t useful = lesser(tasks, elements / kElementsPerThread);
-  return static_cast<int>(greater<int64_t>(1, lesser<int64_t>(launch.threads, useful)));
+  return static_cast<int>(
+      greater<int64_t>(1, lesser<int64_t>(lesser(launch.threads, kMaxWorkers), useful)));
 }
 
-// Fixed shares make the sums that a worker keeps repeat from run to run. Otherwise workers take
-// small shares as they come free, so that one whose core is busy does not hold up the rest.
-enum class Shares { kFixed, kFirstCome };
+// Fixed shares make the sums that a worker keeps repeat from run to run. Otherwise a worker that
+// has finished its share helps with the others', so that a busy core does not hold up the rest.
+enum class Shares { kFixed, kHelped };
 
 // Calls work(worker, first task, end task) until every task is done: once for each worker if the
 // shares are fixed. The threads are torch's own OpenMP pool.
 template <class Work>
 void share_out(int workers, int64_t tasks, Shares kind, Work work) {
   if (workers == 1) return work(0, int64_t{0}, tasks);
-  const int64_t shares =
-      kind == Shares::kFixed ? workers : lesser<int64_t>(tasks, workers * kSharesPerThread);
-  int64_t next = workers;
+  const int pieces = kind == Shares::kFixed ? 1 : kPiecesAShare;
+  int taken[kMaxWorkers] = {};
   // torch.set_flush_denormal reaches only its caller, and a row must not depend on its thread.
   std::fenv_t callers;
   std::fegetenv(&callers);
@@ -36,9 +36,13 @@ void share_out(int workers, int64_t tasks, Shares kind, Work work) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&callers);
-    for (int64_t share = worker; share < shares;
-         share = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) {
-      work(worker, tasks * share / shares, tasks * (share + 1) / shares);
+    for (int turn = 0; turn < (kind == Shares::kFixed ? 1 : workers); ++turn) {
+      const int owner = (worker + turn) % workers;
+      for (int piece; (piece = __atomic_fetch_add(taken + owner, 1, __ATOMIC_RELAXED)) < pieces;) {
+        const int64_t at = owner * pieces + piece, count = workers * pieces;
+        const int64_t first = tasks * at / count, end = tasks * (at + 1) / count;
+        if (first < end) work(worker, first, end);
+      }
     }
     std::fesetenv(&own);
   }
@@ -60,7 +64,7 @@ class Crew {
   bool lacks_scratch() const { return scratch_bytes() > launch_.scratch_bytes; }
 
   // Calls Worker::run(first task, end task) until every task is done.
-  void run(Shares kind = Shares::kFirstCome) const {
+  void run(Shares kind = Shares::kHelped) const {
     share_out(size_, tasks_, kind,
               [&](int i, int64_t first, int64_t end) { worker(i).run(first, end); });
   }

@@ -51,7 +51,7 @@ void run(const TailArgs& args, const Launch& launch) {
   const int64_t elements = args.rows * args.width;
   expect_writes(args.out.data, elements * element_size(args.out.dtype));
   const int workers = count_workers(launch, args.rows, elements / kLightWork);
-  share_out(workers, args.rows, Shares::kFirstCome, [&](int, int64_t first, int64_t end) {
+  share_out(workers, args.rows, Shares::kHelped, [&](int, int64_t first, int64_t end) {
     visit<T>(args.x, [&](auto* x) {
       for (int64_t row = first; row < end; ++row) {
         args.grad.data ? backward<T>(args, row, x + row * args.width)

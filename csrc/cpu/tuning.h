@@ -24,7 +24,9 @@ constexpr int kTopBlock = 256;
 // kernel that only streams through them.
 constexpr int kElementsPerThread = 8192;
 constexpr int kLightWork = 4;
-constexpr int kSharesPerThread = 16;
+
+constexpr int kMaxWorkers = 1024;
+constexpr int kPiecesAShare = 16;
 
 // Results of this size ask for huge pages.
 constexpr int kHugeResultBytes = 4 << 20;
