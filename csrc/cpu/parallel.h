@@ -4,6 +4,7 @@
 
 #include "core/arena.h"
 #include "core/number.h"
+#include "cpu/pages.h"
 #include "cpu/tuning.h"
 
 namespace oc::OC_TARGET {
@@ -65,6 +66,7 @@ class Crew {
 
   // Calls Worker::run(first task, end task) until every task is done.
   void run(Shares kind = Shares::kHelped) const {
+    expect_writes(launch_.scratch, scratch_bytes());
     share_out(size_, tasks_, kind,
               [&](int i, int64_t first, int64_t end) { worker(i).run(first, end); });
   }

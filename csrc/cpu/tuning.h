@@ -28,7 +28,7 @@ constexpr int kLightWork = 4;
 constexpr int kMaxWorkers = 1024;
 constexpr int kPiecesAShare = 16;
 
-// Results of this size ask for huge pages.
-constexpr int kHugeResultBytes = 4 << 20;
+// Results and scratch of this size ask for huge pages.
+constexpr int kHugeBufferBytes = 4 << 20;
 
 }  // namespace oc
