@@ -15,13 +15,14 @@ _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def table(name: str, results: dict[str, Record]) -> str:
     if name == "machine":
-        described = {
-            json.dumps(section["machine"]): section["machine"] for section in results.values()
-        }
-        return "\n\n".join(
+        # One section sets its own thread count, so the headline's stands for all.
+        threads = {"threads": results["headline"]["machine"]["threads"]}
+        line = (
             "Measured on {date}: {cpu}, {threads} threads, `{backend}`. torch {torch}, "
-            "NumPy {numpy}, UMNN {umnn}, zuko {zuko}, probmetrics {probmetrics}.".format(**machine)
-            for machine in described.values()
+            "NumPy {numpy}, UMNN {umnn}, zuko {zuko}, probmetrics {probmetrics}."
+        )
+        return "\n\n".join(
+            dict.fromkeys(line.format(**s["machine"] | threads) for s in results.values())
         )
     return getattr(tables, name)(results[name]["records"])
 
