@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
-from tqdm import tqdm
 
 from order_calib.fitting.calibrator import strict_log
 from order_calib.fitting.summary import Summary, kept_ranks
+from order_calib.fitting.validation import with_progress
 from order_calib.labelled import Batch, is_distribution
 from order_calib.reference.weak_order import MASK_LEVEL
 
@@ -63,10 +63,8 @@ class Collector:
 
     def _read(self, source: Iterable[Any]) -> Collected:
         found, recent = Collected(), []
-        quiet = None if self.progress is None else not self.progress
-        for number, item in enumerate(
-            tqdm(source, "Reading", unit="batch", leave=False, disable=quiet, delay=1)
-        ):
+        shown = with_progress(source, "Reading", self.progress, unit="batch", delay=1)
+        for number, item in enumerate(shown):
             if not isinstance(item, tuple | list) or len(item) not in (2, 3):
                 raise TypeError(
                     "Without labels, fit takes batches of (logits, labels) or (logits, labels, "

@@ -23,6 +23,7 @@ from order_calib.fitting.temperature import fit_temperature
 from order_calib.fitting.validation import Outcome, Trial
 from order_calib.nn.diagonal import Temperature
 from order_calib.nn.layers import Hidden, hidden_widths
+from order_calib.nn.sorted_map import useful_head
 
 AFFINE = ("vector", "matrix", "dirichlet")
 BASELINES = (*AFFINE, "unconstrained")
@@ -158,7 +159,7 @@ class _Plan:
 
     def head_for(self, num_classes: int) -> int | None:
         if self.head is not None:
-            return self.head if self.head < num_classes else None
+            return useful_head(self.head, num_classes)
         return EXACT_RANKS if num_classes > MAX_SORTED and self.method != "diag" else None
 
     def architectures(self, num_classes: int) -> Sequence[Sequence[int]]:

@@ -17,6 +17,13 @@ Item = TypeVar("Item")
 _TOLERANCE, _LAST_STEPS = 2e-4, 5
 
 
+def with_progress(
+    items: Iterable[Item], title: str, show: bool | None, **options: Any
+) -> Iterable[Item]:
+    """If `show` is None, the bar appears on a terminal only."""
+    return tqdm(items, title, leave=False, disable=None if show is None else not show, **options)
+
+
 class Gain(NamedTuple):
     mean: float
     error: float
@@ -46,8 +53,7 @@ class Trial:
             yield (~held).nonzero()[:, 0], held.nonzero()[:, 0]
 
     def track(self, items: Iterable[Item], name: str, total: int | None = None) -> Iterable[Item]:
-        quiet = None if self.progress is None else not self.progress
-        return tqdm(items, f"Fitting {name}", total, leave=False, disable=quiet)
+        return with_progress(items, f"Fitting {name}", self.progress, total=total)
 
     def mean(self, losses: Tensor) -> float:
         """Infinite for a candidate that has diverged."""

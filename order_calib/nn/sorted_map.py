@@ -17,6 +17,11 @@ from order_calib.reference.weak_order import MARGIN, MASK_LEVEL, just_under
 UNIT_SLOPE = math.log(math.e - 1)
 
 
+def useful_head(head: int | None, num_classes: int) -> int | None:
+    """A head that covers the row is a full sort."""
+    return head if head is not None and head < num_classes else None
+
+
 class SortedMap(nn.Module):
     """Sorts each row or its head, asks `slopes` how to scale each gap, and writes the row back."""
 
@@ -30,7 +35,7 @@ class SortedMap(nn.Module):
         if head is not None:
             checks.check_count("head", head, 1, checks.MAX_HEAD)
         self.num_classes, self.dim = num_classes, dim
-        self.head = head if head is not None and head < num_classes else None
+        self.head = useful_head(head, num_classes)
 
     def slopes(self, x: Tensor, values: Tensor, indices: Tensor) -> Tensor:
         """The slope below each of the sorted `values`. With a head, the last is the tail's."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from order_calib import checks, reference
 from order_calib.backends import Backend, arrays
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.precision import without_autocast
 from order_calib.reference import network, quadrature
 
@@ -71,7 +71,7 @@ class Integrate(Op):
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        out = inputs[0].new_empty(inputs[0].shape)
+        out = fresh(inputs[0])
         _launch(backend, inputs, options, None, out, None, None, None, None)
         return (out,)
 
@@ -84,9 +84,9 @@ class Integrate(Op):
         wanted: Sequence[bool],
     ) -> Gradients:
         upper, lower, parameters, *shift = saved
-        for_upper, for_lower = upper.new_empty(upper.shape), lower.new_empty(lower.shape)
+        for_upper, for_lower = fresh(upper), fresh(lower)
         for_parameters = parameters.new_zeros(parameters.shape) if wanted[2] else None
-        for_shift = shift[0].new_empty(shift[0].shape) if shift and wanted[3] else None
+        for_shift = fresh(shift[0]) if shift and wanted[3] else None
         results = for_upper, for_lower, for_parameters, for_shift
         _launch(backend, saved, options, grad.contiguous(), None, *results)
         return results[: len(saved)]

@@ -1,10 +1,10 @@
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from order_calib.backends import Backend, arrays
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.ops.rows import split_shape
 from order_calib.reference import table as reference
 
 
@@ -43,7 +43,7 @@ class Lookup(Op):
         wanted: Sequence[bool],
     ) -> Gradients:
         x, table = (t.contiguous() for t in saved)
-        grad_x = x.new_empty(x.shape) if wanted[0] else None
+        grad_x = fresh(x) if wanted[0] else None
         grad_table = table.new_zeros(table.shape) if wanted[1] else None
         if backend is not None and x.numel():
             _launch(backend, options, x, None, table, grad.contiguous(), grad_x, grad_table)
@@ -63,9 +63,11 @@ def _launch(
     *others: Tensor | None,
 ) -> None:
     dim, first_knot, exponent = options
-    rows = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :]), x.shape[dim]
+    outer, width, inner = split_shape(x.shape, dim)
     panels = len(table) - 2, first_knot, 2.0**exponent
-    backend.launch("lookup", x.device, *rows, *panels, *arrays(x, top, table, *others))
+    backend.launch(
+        "lookup", x.device, outer, inner, width, *panels, *arrays(x, top, table, *others)
+    )
 
 
 LOOKUP = Lookup()

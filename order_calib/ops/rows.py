@@ -31,7 +31,7 @@ def unpack_options(options: Options) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _split(shape: torch.Size, dim: int) -> tuple[int, int, int]:
+def split_shape(shape: torch.Size, dim: int) -> tuple[int, int, int]:
     return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
 
 
@@ -52,7 +52,7 @@ def launch(
     if backend is None or rows is None:
         return
     shape, dim = rows.shape, options[0]
-    outer, width, inner = _split(shape, dim)
+    outer, width, inner = split_shape(shape, dim)
     count = outer * width * inner
     if not count:
         return

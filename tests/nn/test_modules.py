@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -147,3 +148,8 @@ def test_training_with_the_kernels_follows_the_reference(native, make):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_head_may_be_given_in_numpy_integers():
+    x = torch.randn(2, 6)
+    torch.testing.assert_close(oc.nn.OrderPreserving(np.int64(6), head=np.int64(2))(x), x)
