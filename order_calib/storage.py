@@ -1,10 +1,7 @@
 """Saves a calibrator as one safetensors file. docs/storage.md describes the format."""
 
-import contextlib
 import json
 import os
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +10,7 @@ import safetensors.torch
 import torch
 
 from order_calib import nn
+from order_calib.files import replacing
 from order_calib.fitting.baselines import Affine, Unconstrained
 from order_calib.fitting.blend import Blend, RankNetwork
 from order_calib.fitting.calibrator import Calibrator
@@ -38,32 +36,6 @@ _KINDS: dict[type[torch.nn.Module], tuple[str, ...]] = {
     nn.OrderInvariant: ("num_classes", "hidden", "dim", "head"),
     nn.OrderPreserving: ("num_classes", "hidden", "dim", "head"),
 }
-
-
-def check_writable(path: str | os.PathLike[str]) -> Path:
-    """The file that `path` names, past any link."""
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
-    if target.exists() and not target.is_file():
-        raise FileExistsError(f"Cannot write {path}: it is a folder or a device, and not a file.")
-    return target
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write to, which replaces `path` only once it is whole."""
-    target = check_writable(path)
-    draft = target.with_name(f".{uuid.uuid4().hex}{Path(path).suffix}")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def save(calibrator: torch.nn.Module, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import order_calib as oc
-from order_calib import storage
+from order_calib import files, storage
 from order_calib.cli import check, data
 from order_calib.cli.data import Split
 from order_calib.metrics import Accumulator
@@ -89,7 +89,7 @@ def run_apply(args: argparse.Namespace) -> Result:
     checker = Accumulator(dim=calibrator.dim, probabilities=calibrator.probabilities)
     checker.update(split.scores, torch.zeros(rows.shape))
     name = "probs" if args.proba else "logits"
-    with storage.replacing(args.output) as draft:
+    with files.replacing(args.output) as draft:
         data.write(draft, name, out, split.labels)
     result = {"output": str(args.output), "holds": name, "shape": list(out.shape)}
     return result, f"Wrote calibrated {name} of shape {tuple(out.shape)} to {args.output}."
@@ -139,7 +139,7 @@ def _check_outputs(args: argparse.Namespace, *outputs: Path | None) -> None:
         path for name in ("data", "labels", "calibrator") if (path := getattr(args, name, None))
     ]
     for output in filter(None, outputs):
-        storage.check_writable(output)
+        files.check_writable(output)
         for other in used:
             if output.resolve() == other.resolve() or (
                 output.exists() and other.exists() and output.samefile(other)
@@ -207,5 +207,5 @@ def _plot(args: argparse.Namespace, totals: dict[str, Accumulator]) -> None:
         return
     if not totals:
         raise ValueError("There are too few rows to hold any out for --plot.")
-    with storage.replacing(args.plot) as draft:
+    with files.replacing(args.plot) as draft:
         oc.plots.reliability_of(totals).savefig(draft)
