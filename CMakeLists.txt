@@ -38,7 +38,7 @@ endif()
 
 # Compiles a backend's sources into the namespace oc::<name>.
 function(add_backend name)
-  add_library(${name} OBJECT csrc/core/entry.cpp ${ARGN})
+  add_library(${name} OBJECT ${ARGN})
   target_compile_definitions(${name} PRIVATE OC_TARGET=${name})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()

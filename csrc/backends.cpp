@@ -1,27 +1,36 @@
 #include "backends.h"
 
 namespace oc {
+namespace {
 
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace baseline {
-extern const Kernels kKernels;
+Kernels& enlisted() {
+  static Kernels all;
+  return all;
 }
 
-namespace cuda {
-extern const Kernels kKernels;
-const char* problem(int device);
-}  // namespace cuda
+Kernels kernels_of(const std::string& backend) {
+  Kernels found;
+  for (const Kernel* kernel : enlisted()) {
+    if (kernel->backend == backend) found.push_back(kernel);
+  }
+  return found;
+}
+
+}  // namespace
+
+bool enlist(const Kernel* kernel) {
+  enlisted().push_back(kernel);
+  return true;
+}
+
+Kernels cuda_kernels() { return kernels_of("cuda"); }
 
 #ifdef OC_WITH_CUDA
-std::optional<Kernels> cuda_kernels() { return cuda::kKernels; }
+namespace cuda {
+const char* problem(int device);
+}
 std::string cuda_problem(int device) { return cuda::problem(device); }
 #else
-std::optional<Kernels> cuda_kernels() { return std::nullopt; }
 std::string cuda_problem(int) { return "the package was built without CUDA"; }
 #endif
 
@@ -30,14 +39,14 @@ std::vector<std::pair<std::string, Kernels>> cpu_backends() {
 #ifdef OC_WITH_AVX
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    found.emplace_back("cpu-avx512", avx512::kKernels);
+    found.emplace_back("cpu-avx512", kernels_of("avx512"));
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.emplace_back("cpu-avx2", avx2::kKernels);
+    found.emplace_back("cpu-avx2", kernels_of("avx2"));
   }
 #endif
 #ifdef OC_WITH_CPU
-  found.emplace_back("cpu", baseline::kKernels);
+  found.emplace_back("cpu", kernels_of("baseline"));
 #endif
   return found;
 }

@@ -1,89 +1,153 @@
-// pybind11 and nothing else. Tensors arrive as tuples of plain integers.
+// Fills a kernel's Args from a dict, by the names of its fields (see core/entry.h).
+//
+// A tensor is any object with `data_ptr()` and `dtype`, so nothing here links to torch. A View is a
+// tensor and its three strides. An enumerator goes by its name: "sort_backward" is kSortBackward,
+// and torch.bfloat16 is kBFloat16. A field that is left out or None is zero.
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
-#include <optional>
-#include <tuple>
+#include <cstring>
 
 #include "backends.h"
 
 namespace py = pybind11;
 
-// A RowKernel arrives as its number.
-template <>
-struct py::detail::type_caster<oc::RowKernel> {
-  PYBIND11_TYPE_CASTER(oc::RowKernel, const_name("int"));
-
-  bool load(handle source, bool) {
-    value = static_cast<oc::RowKernel>(source.cast<int>());
-    return true;
-  }
-};
-
+namespace oc {
 namespace {
-
-using PyArray = std::optional<std::tuple<uintptr_t, int>>;
-using PyView = std::optional<std::tuple<uintptr_t, int, int64_t, int64_t, int64_t>>;
-using PyFormula = std::tuple<bool, bool, bool>;
-
-template <class Number>
-Number from_python(Number number) {
-  return number;
-}
-
-oc::Array from_python(const PyArray& array) {
-  if (!array) return {};
-  const auto [data, dtype] = *array;
-  if (!data) throw py::value_error("a tensor has no memory behind it; its storage was freed");
-  return {reinterpret_cast<void*>(data), static_cast<oc::DType>(dtype)};
-}
-
-oc::View from_python(const PyView& view) {
-  if (!view) return {};
-  const auto [data, dtype, outer, along, inner] = *view;
-  return {from_python(PyArray({data, dtype})), outer, along, inner};
-}
-
-oc::Formula from_python(const PyFormula& formula) {
-  const auto [square, softplus, bottom] = formula;
-  return {square, softplus, bottom};
-}
 
 // A small CPU call finds its scratch here, and so saves an allocation and a second call.
 constexpr size_t kStackScratch = 96 << 10;
 
-// Binds an entry point as a method that takes the fields of a Launch, then those of its Args. It
-// returns 0 if it ran, or else the scratch that it needs.
-template <class... Fields, class Args>
-void bind(py::class_<oc::Kernels>& kernels, const char* name,
-          size_t (*oc::Kernels::*entry)(const Args&, const oc::Launch&)) {
-  const auto call = [entry](const oc::Kernels& self, int threads, int device, uintptr_t stream,
-                            uintptr_t scratch, size_t bytes, Fields... fields) {
+// Maps each name in "a, b, outer.c" to its place in the list.
+py::dict number_names(const char* list, py::str (*spell)(std::string)) {
+  py::dict places;
+  for (py::handle name : py::str(list).attr("replace")(",", " ").attr("split")()) {
+    const size_t place = places.size();
+    places[spell(name.cast<std::string>())] = place;
+  }
+  return places;
+}
+
+py::str last_part(std::string name) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_InternFromString(name.c_str() + (name.rfind('.') + 1)));
+}
+
+py::str letters(std::string name) {
+  return last_part(name).attr("replace")("_", "").attr("lower")();
+}
+
+class Enumerators {
+ public:
+  explicit Enumerators(const char* list)
+      : list_(list),
+        by_letters_(number_names(list, [](std::string name) { return letters(name.substr(1)); })) {}
+
+  int operator[](py::handle value) const {
+    if (PyObject* known = PyDict_GetItem(seen_.ptr(), value.ptr())) return PyLong_AsLong(known);
+    const std::string name = py::str(value);
+    if (!by_letters_.contains(letters(name))) throw py::value_error(name + " is none of " + list_);
+    seen_[value] = by_letters_[letters(name)];
+    return (*this)[value];
+  }
+
+ private:
+  const char* list_;
+  py::dict by_letters_, seen_;
+};
+
+// A kernel as a Python function.
+class Caller {
+ public:
+  explicit Caller(const Kernel* kernel)
+      : kernel_(kernel),
+        fields_(kernel->fields()),
+        places_(number_names(fields_.names, last_part)) {
+    for (size_t i = 0; i < places_.size(); ++i) {
+      const char* const list = fields_.each[i].enumerators;
+      enums_.emplace_back(list ? list : "");
+    }
+  }
+
+  // Returns 0 if the kernel ran, or else the bytes of scratch that it needs.
+  size_t operator()(const py::dict& given, int threads, int device, uintptr_t stream,
+                    uintptr_t scratch, size_t scratch_bytes) const {
+    alignas(16) char args[kMaxArgsBytes] = {};
+    for (const auto [name, value] : given) {
+      PyObject* const place = PyDict_GetItem(places_.ptr(), name.ptr());
+      if (!place) {
+        throw py::type_error(std::string(py::str(name)) + " is none of " + fields_.names);
+      }
+      if (!value.is_none()) fill(args, PyLong_AsLong(place), value);
+    }
+
     alignas(64) char on_stack[kStackScratch];
-    oc::Launch launch{threads, device, reinterpret_cast<void*>(stream),
-                      reinterpret_cast<void*>(scratch), bytes};
+    Launch launch{threads, device, reinterpret_cast<void*>(stream),
+                  reinterpret_cast<void*>(scratch), scratch_bytes};
     if (threads && !scratch) launch.scratch = on_stack, launch.scratch_bytes = kStackScratch;
-    const size_t needed = (self.*entry)(Args{from_python(fields)...}, launch);
+    const py::gil_scoped_release unlocked;
+    const size_t needed = kernel_->run(args, launch);
     return needed > launch.scratch_bytes ? needed : 0;
-  };
-  kernels.def(name, call, py::call_guard<py::gil_scoped_release>());
+  }
+
+ private:
+  void fill(char* args, size_t place, py::handle value) const {
+    const Field field = fields_.each[place];
+    const auto set = [&](auto typed) { memcpy(args + field.offset, &typed, sizeof typed); };
+    switch (field.type) {
+      case FieldType::kBool:
+        return set(value.cast<bool>());
+      case FieldType::kInt:
+        return set(value.cast<int>());
+      case FieldType::kInt64:
+        return set(value.cast<int64_t>());
+      case FieldType::kDouble:
+        return set(value.cast<double>());
+      case FieldType::kEnum:
+        return set(enums_[place][value]);
+      case FieldType::kArray:
+        return set(array(value));
+      case FieldType::kView:
+        const auto [tensor, outer, along, inner] =
+            value.cast<std::tuple<py::handle, int64_t, int64_t, int64_t>>();
+        return set(View{array(tensor), outer, along, inner});
+    }
+  }
+
+  Array array(py::handle tensor) const {
+    const auto address =
+        py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr_.ptr()));
+    if (!address) throw py::error_already_set();
+    void* const data = reinterpret_cast<void*>(address.cast<uintptr_t>());
+    if (!data) throw py::value_error("a tensor has no memory behind it; its storage was freed");
+    return {data, static_cast<DType>(dtypes_[py::getattr(tensor, dtype_)])};
+  }
+
+  const Kernel* kernel_;
+  Fields fields_;
+  py::dict places_;
+  std::vector<Enumerators> enums_;
+  Enumerators dtypes_{enumerators(DType{})};
+  py::str data_ptr_ = last_part("data_ptr"), dtype_ = last_part("dtype");
+};
+
+// An object with a function for each kernel.
+py::object bind(const Kernels& kernels) {
+  py::object bound = py::module_::import("types").attr("SimpleNamespace")();
+  for (const Kernel* kernel : kernels) bound.attr(kernel->name) = py::cpp_function(Caller(kernel));
+  return bound;
 }
 
 }  // namespace
+}  // namespace oc
 
 PYBIND11_MODULE(_native, module) {
-  using A = PyArray;
-  using V = PyView;
-  py::class_<oc::Kernels> kernels(module, "Kernels", py::module_local());
-  bind<oc::RowKernel, int64_t, int64_t, int, bool, bool, PyFormula, V, V, V, V, V, V>(
-      kernels, "rows", &oc::Kernels::rows);
-  bind<int64_t, int, int, A, A>(kernels, "top", &oc::Kernels::top);
-  bind<int64_t, int, int, A, A, A, A, A, A, A, A, A, A>(kernels, "tail", &oc::Kernels::tail);
-  bind<int64_t, int64_t, int, int, int, double, A, A, A, A, A, A>(kernels, "lookup",
-                                                                  &oc::Kernels::lookup);
-  bind<int64_t, int, int, int, bool, A, A, A, A, A, A, A, A, A, A, A>(kernels, "integrate",
-                                                                      &oc::Kernels::integrate);
-  module.def("cpu_backends", oc::cpu_backends);
-  module.def("cuda_kernels", oc::cuda_kernels);
+  module.def("cpu_backends", [] {
+    py::list named;
+    for (const auto& [name, kernels] : oc::cpu_backends()) {
+      named.append(py::make_tuple(name, oc::bind(kernels)));
+    }
+    return named;
+  });
+  module.def("cuda_kernels", [] { return oc::bind(oc::cuda_kernels()); });
   module.def("cuda_problem", oc::cuda_problem);
 }

@@ -13,18 +13,6 @@ from torch import Tensor
 
 ENVIRONMENT_VARIABLE = "ORDER_CALIB_BACKEND"
 
-# The order matches DType in csrc/core/args.h.
-_DTYPES = (
-    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
-    *(torch.uint8, torch.int16, torch.int32, torch.int64),
-)
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
-
-
-def arrays(*tensors: Tensor | None) -> list[tuple[int, int] | None]:
-    """Describes contiguous tensors to the kernels, as Array in csrc/core/args.h."""
-    return [None if t is None else (t.data_ptr(), DTYPE_CODES[t.dtype]) for t in tensors]
-
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
@@ -34,30 +22,27 @@ class Backend:
     kernels: Any = None
     device_type: str = "cpu"
 
-    def launch(self, entry: str, device: torch.device, *args: Any) -> None:
-        """Runs one of the kernels' entry points, with the scratch that it asks for."""
-        run = getattr(self.kernels, entry)
+    def launch(self, kernel: str, device: torch.device, /, **fields: Any) -> None:
+        """Runs a kernel, with the scratch that it asks for.
+
+        `fields` are those of its Args in C++, by name. See csrc/bindings.cpp.
+        """
+        run = getattr(self.kernels, kernel)
         if self.device_type == "cpu":
             threads = torch.get_num_threads()
-            if needed := run(threads, 0, 0, 0, 0, *args):
-                _run_with_scratch(run, device, needed, (threads, 0, 0), args)
+            if needed := run(fields, threads, 0, 0, 0, 0):
+                _run_with_scratch(run, device, needed, fields, threads, 0, 0)
             return
         with torch.cuda.device(device):
             place = (0, device.index, torch.cuda.current_stream().cuda_stream)
-            if needed := run(*place, 0, 0, *args):
-                _run_with_scratch(run, device, needed, place, args)
+            if needed := run(fields, *place, 0, 0):
+                _run_with_scratch(run, device, needed, fields, *place)
 
 
-def _run_with_scratch(
-    run: Callable[..., int],
-    device: torch.device,
-    size: int,
-    place: tuple[int, ...],
-    args: tuple[Any, ...],
-) -> None:
+def _run_with_scratch(run: Callable[..., int], device: torch.device, size: int, *args: Any) -> None:
     # Freeing this while a GPU still works on it is safe: it belongs to the same stream.
     scratch = torch.empty(size, dtype=torch.uint8, device=device)
-    run(*place, scratch.data_ptr(), size, *args)
+    run(*args, scratch.data_ptr(), size)
 
 
 REFERENCE = Backend("reference")
@@ -124,7 +109,9 @@ def _choose(device: torch.device) -> Backend:
     if name == REFERENCE.name or device.type not in ("cpu", "cuda"):
         return REFERENCE
     if device.type == "cuda":
-        return _cuda_backend(device.index)
+        # A fake tensor can name a GPU that is not there. It takes the registered ops, for shapes.
+        present = device.index < torch.cuda.device_count()
+        return _cuda_backend(device.index) if present else Backend("cuda", None, "cuda")
     choices = {backend.name: backend for backend in (*_cpu_backends(), REFERENCE)}
     if name and name not in choices:
         raise ValueError(
@@ -138,9 +125,7 @@ def select(device: torch.device) -> Backend:
     """The backend for tensors on `device`."""
     if _forced is not None and (_forced is REFERENCE or _forced.device_type == device.type):
         return _forced
-    if device not in _chosen:
-        _chosen[device] = _choose(device)
-    return _chosen[device]
+    return _chosen.get(device) or _chosen.setdefault(device, _choose(device))
 
 
 @contextlib.contextmanager

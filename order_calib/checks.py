@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from order_calib import torch_private
+
 MAX_CLASSES = 2**24
 MAX_HEAD = 1024
 MAX_STEPS = 4096
@@ -49,7 +51,7 @@ def check_same_device(name: str, value: Tensor, other_name: str, other: Tensor) 
 
 def check_module(module: torch.nn.Module, x: Tensor) -> None:
     """Checks that a module's own buffers are where its input is."""
-    for buffer in module._buffers.values():
+    for buffer in torch_private.own_buffers(module):
         if buffer is not None:
             check_same_device("the module", buffer, "its input", x)
 

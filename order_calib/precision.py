@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from order_calib import torch_private
+
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Turns autocast off for the device of `x`."""
-    if torch._C._is_any_autocast_enabled() and not x.is_meta:
+    if (torch_private.any_autocast() or x.is_mps) and not x.is_meta:
         return torch.autocast(x.device.type, enabled=False)
     return contextlib.nullcontext()

@@ -7,9 +7,11 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import order_calib as oc
 from order_calib import backends
+from order_calib.precision import without_autocast
 
 
 @pytest.fixture
@@ -40,6 +42,7 @@ def test_a_gpu_that_cannot_run_the_kernels_gets_the_reference_and_one_warning(
     native = types.SimpleNamespace(cuda_problem=lambda index: "the driver is too old")
     monkeypatch.setattr(backends, "_native_module", lambda: native)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         chosen = [backends.select(torch.device("cuda", 0)) for _ in range(2)]
@@ -68,3 +71,37 @@ for _ in range(2):
     )
     assert done.stdout == "[3.0, 10.0, 6.0]\n" * 2
     assert done.stderr.split("imported")[1].count("has no native kernels (") == 1
+
+
+def test_a_fake_tensor_may_name_a_gpu_that_is_not_there(undecided):
+    with FakeTensorMode():
+        x = torch.empty(3, 5, device=f"cuda:{torch.cuda.device_count()}")
+        out = oc.order_preserving(x, x)
+    assert (out.shape, out.device) == (x.shape, x.device)
+
+
+def test_autocast_is_turned_off_on_mps():
+    x = types.SimpleNamespace(is_mps=True, is_meta=False, device=torch.device("mps"))
+    with torch.autocast("mps", torch.float16):
+        assert torch.is_autocast_enabled("mps")
+        with without_autocast(x):
+            assert not torch.is_autocast_enabled("mps")
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "words"),
+    [
+        ({"widht": 3}, TypeError, "widht is none of kernel, outer"),
+        ({"kernel": "shuffle"}, ValueError, "shuffle is none of kSort"),
+        ({"x": (torch.zeros(1, dtype=torch.int8), 1, 1, 1)}, ValueError, "torch.int8 is none of"),
+    ],
+)
+def test_the_binding_refuses_names_that_a_kernel_lacks(native, fields, error, words):
+    with pytest.raises(error, match=words):
+        native.launch("rows", torch.zeros(0).device, **fields)
+
+
+def test_registered_ops_take_named_arguments(native):
+    x = torch.randn(3, 5)
+    values, _ = torch.ops.order_calib.sort(x=x, dim=0)
+    assert torch.equal(values, x.sort(0, descending=True).values)

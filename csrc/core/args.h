@@ -23,12 +23,23 @@
 #define OC_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
+// An enum whose members Python can pass by name.
+#define OC_ENUM(Name, ...)               \
+  enum class Name : int { __VA_ARGS__ }; \
+  constexpr const char* enumerators(Name) { return #__VA_ARGS__; }
+
+// The fields of an Args struct that Python can set by name. See core/entry.h.
+#define OC_FIELDS(...)                   \
+  template <class F>                     \
+  auto list_fields(F f) const {          \
+    return f(#__VA_ARGS__, __VA_ARGS__); \
+  }
+
 namespace oc {
 
 constexpr int kMaxWidth = 1 << 24;
 
-// The order matches _DTYPES in order_calib/backends.py.
-enum class DType : int { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kUInt16, kInt32, kInt64 };
+OC_ENUM(DType, kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kUInt16, kInt32, kInt64)
 
 // A contiguous tensor. `data` is null when the tensor is absent or not wanted.
 struct Array {
@@ -46,14 +57,14 @@ struct View : Array {
   int64_t outer_stride, class_stride, inner_stride;
 };
 
-enum class RowKernel : int {
-  kSort,                     // x -> out, order
-  kSortBackward,             // grad, order -> out
-  kCumsumUnsort,             // x (sorted), order, m -> out
-  kCumsumUnsortBackward,     // grad, x (sorted), order, m -> out?, grad_m?
-  kOrderPreserving,          // x, m -> out, order?
-  kOrderPreservingBackward,  // grad, x, order, m -> out?, grad_m?
-};
+OC_ENUM(RowKernel,
+        kSort,                    // x -> out, order
+        kSortBackward,            // grad, order -> out
+        kCumsumUnsort,            // x (sorted), order, m -> out
+        kCumsumUnsortBackward,    // grad, x (sorted), order, m -> out?, grad_m?
+        kOrderPreserving,         // x, m -> out, order?
+        kOrderPreservingBackward  // grad, x, order, m -> out?, grad_m?
+)
 
 enum class Direction { kForward, kBackward };
 
@@ -74,6 +85,8 @@ struct RowArgs {
   bool shared_m;  // one row of m serves every row, and grad_m is summed over them
   Formula formula;
   View x, m, order, grad, out, grad_m;
+  OC_FIELDS(kernel, outer, inner, width, classes_last, shared_m, formula.square, formula.softplus,
+            formula.bottom, x, m, order, grad, out, grad_m)
 
   OC_INLINE int64_t rows() const { return outer * inner; }
 
@@ -102,6 +115,7 @@ struct TopArgs {
   int64_t rows;
   int width, k;
   Array x, indices;
+  OC_FIELDS(rows, width, k, x, indices)
 };
 
 // Gives each row's head its heights, and the rest of the row one slope. See core/tail.h.
@@ -109,6 +123,8 @@ struct TailArgs {
   int64_t rows;
   int width, k;
   Array x, indices, heights, slope, edge, grad, out, grad_heights, grad_slope, grad_edge;
+  OC_FIELDS(rows, width, k, x, indices, heights, slope, edge, grad, out, grad_heights, grad_slope,
+            grad_edge)
 };
 
 // Maps (outer, width, inner) logits through a table. `top` is each row's maximum. See core/table.h.
@@ -118,6 +134,7 @@ struct LookupArgs {
   int panels, first_knot;
   double step;
   Array x, top, table, grad, out, grad_table;
+  OC_FIELDS(outer, inner, width, panels, first_knot, step, x, top, table, grad, out, grad_table)
 
   OC_INLINE int64_t count() const { return outer * width * inner; }
 };
@@ -132,6 +149,8 @@ struct IntegralArgs {
   bool tanh;
   Array rule, upper, lower, parameters, shift;
   Array grad, out, grad_upper, grad_lower, grad_parameters, grad_shift;
+  OC_FIELDS(count, nodes, first_width, second_width, tanh, rule, upper, lower, parameters, shift,
+            grad, out, grad_upper, grad_lower, grad_parameters, grad_shift)
 };
 
 struct Launch {
@@ -140,16 +159,6 @@ struct Launch {
   void* stream;
   void* scratch;
   size_t scratch_bytes;
-};
-
-// One backend. Each entry returns the bytes of scratch that it needs, and runs only if the launch
-// brings that many.
-struct Kernels {
-  size_t (*rows)(const RowArgs&, const Launch&);
-  size_t (*top)(const TopArgs&, const Launch&);
-  size_t (*tail)(const TailArgs&, const Launch&);
-  size_t (*lookup)(const LookupArgs&, const Launch&);
-  size_t (*integrate)(const IntegralArgs&, const Launch&);
 };
 
 }  // namespace oc

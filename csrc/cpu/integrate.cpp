@@ -228,4 +228,6 @@ size_t run_integrate(const IntegralArgs& args, const Launch& launch) {
                                              : choose_activation<float>(args, launch);
 }
 
+OC_KERNEL(integrate, IntegralArgs, run_integrate);
+
 }  // namespace oc::OC_TARGET

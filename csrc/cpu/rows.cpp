@@ -187,4 +187,6 @@ size_t run_rows(const RowArgs& args, const Launch& launch) {
                           : choose_layout<float>(args, launch);
 }
 
+OC_KERNEL(rows, RowArgs, run_rows);
+
 }  // namespace oc::OC_TARGET

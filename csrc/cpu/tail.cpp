@@ -68,4 +68,6 @@ size_t run_tail(const TailArgs& args, const Launch& launch) {
   return 0;
 }
 
+OC_KERNEL(tail, TailArgs, run_tail);
+
 }  // namespace oc::OC_TARGET

@@ -108,4 +108,6 @@ size_t run_top(const TopArgs& args, const Launch& launch) {
   return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
 }
 
+OC_KERNEL(top, TopArgs, run_top);
+
 }  // namespace oc::OC_TARGET

@@ -149,4 +149,6 @@ size_t run_lookup(const LookupArgs& args, const Launch& launch) {
   return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
 }
 
+OC_KERNEL(lookup, LookupArgs, run_lookup);
+
 }  // namespace oc::cuda

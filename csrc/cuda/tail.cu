@@ -108,4 +108,6 @@ size_t run_tail(const TailArgs& args, const Launch& launch) {
   return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
 }
 
+OC_KERNEL(tail, TailArgs, run_tail);
+
 }  // namespace oc::cuda

@@ -99,4 +99,6 @@ size_t run_top(const TopArgs& args, const Launch& launch) {
   return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
 }
 
+OC_KERNEL(top, TopArgs, run_top);
+
 }  // namespace oc::cuda

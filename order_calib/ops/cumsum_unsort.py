@@ -40,14 +40,15 @@ def cumsum_unsort(
 
 class CumsumUnsort(Op):
     name = "cumsum_unsort"
+    input_schema = "Tensor values, Tensor indices, Tensor m"
+    option_schema = rows.OPTION_SCHEMA
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         values, indices, m = inputs
         out = fresh(values, checks.result_type(values))
-        kernel = rows.CUMSUM_UNSORT
-        rows.launch(backend, kernel, options, x=values, m=m, order=indices, out=out)
+        rows.launch(backend, "cumsum_unsort", options, x=values, m=m, order=indices, out=out)
         return (out,)
 
     def backward(
@@ -59,7 +60,7 @@ class CumsumUnsort(Op):
         wanted: Sequence[bool],
     ) -> Gradients:
         values, indices, m = saved
-        kernel = rows.CUMSUM_UNSORT_BACKWARD
+        kernel = "cumsum_unsort_backward"
         grad_values, grad_m = rows.launch_backward(
             backend, kernel, options, wanted[::2], grad=grad, x=values, m=m, order=indices
         )

@@ -1,19 +1,18 @@
 """Decides, for every op and call, between the kernels, the registered op and the reference."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from order_calib import backends
+from order_calib import backends, torch_private
 from order_calib.backends import Backend
 
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
-Options = Sequence[int]
+Options = Sequence[Any]
 
 
 def fresh(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -24,12 +23,16 @@ def fresh(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 class Op(abc.ABC):
     """What the dispatcher needs to know of an op.
 
-    An op maps checked tensors and integer options to tensors. Its first result is differentiable
+    An op maps checked tensors and plain options to tensors. Its first result is differentiable
     and the rest are indices. `forward` and `backward` allocate their results, and fill them unless
     `backend` is None, which is how a compiler asks for shapes.
     """
 
     name: ClassVar[str]
+    # The arguments of torch.ops.order_calib.<name>, in a schema's words. An input that is declared
+    # as "Tensor?" may be None, but for the first.
+    input_schema: ClassVar[str]
+    option_schema: ClassVar[str] = ""
     # Results that the caller sees. Any more are only saved for `backward`.
     results: ClassVar[int] = 1
 
@@ -63,7 +66,7 @@ class Op(abc.ABC):
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # Aliases, so that an input computed from another is not followed back to it.
-            inputs = [t.view_as(t) for t in saved[: len(wanted)]]
+            inputs = [t if t is None else t.view_as(t) for t in saved[: len(wanted)]]
             out = self.reference(inputs, options)[0]
         sources = [t for t, want in zip(inputs, wanted, strict=True) if want]
         found = torch.autograd.grad(
@@ -76,46 +79,49 @@ class Op(abc.ABC):
         self.registered, self.registered_backward = _register(self)
 
 
-# The three routes. An enum's members are several times slower to read.
-_KERNELS, _REGISTERED, _REFERENCE = range(3)
+# The two routes that are not a backend's kernels.
+_REGISTERED, _REFERENCE = "registered", "reference"
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def dispatch(op: Op, inputs: Tensors, options: Options) -> Tensors:
+def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
     route = _route(inputs)
-    if route == _REFERENCE:
-        return op.reference(inputs, options)
-    if route == _REGISTERED:
-        return op.registered(list(inputs), list(options))
+    if isinstance(route, str):
+        if route == _REFERENCE:
+            return op.reference(inputs, options)
+        return op.registered(*inputs, *options)
     if torch.is_grad_enabled():
         for t in inputs:
-            if t.requires_grad:
-                return op.apply(options, *inputs)
-    return op.forward(backends.select(inputs[0].device), inputs, options, False)
+            if t is not None and t.requires_grad:
+                return op.apply((route, options), *inputs)
+    return op.forward(route, inputs, options, False)
 
 
-def _route(tensors: Tensors) -> int:
+def _route(tensors: Tensors) -> Backend | str:
     # These come first: a registered op would give them a zero derivative, or a program that cannot
     # run without this package.
-    if (
-        _is_exporting()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-    ):
+    if torch_private.in_func_transform() or torch_private.in_forward_ad():
         return _REFERENCE
-    if not _has_kernels(tensors[0].device):
+    first = tensors[0]
+    if torch.compiler.is_compiling():
+        return _REGISTERED if not _is_exporting() and _has_kernels(first.device) else _REFERENCE
+    if torch_private.in_jit_trace():
         return _REFERENCE
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    backend = backends.select(first.device)
+    if backend is backends.REFERENCE:
+        return _REGISTERED if first.is_meta else _REFERENCE
+    if torch_private.dispatch_modes():
         return _REGISTERED
     for t in tensors:
-        if type(t) not in _PLAIN or t.is_meta:
+        if t is None:
+            continue
+        if type(t) not in _PLAIN:
             return _REGISTERED
         # These hold no values, or not the ones in memory: batched gradients, for one.
-        if not torch._C._has_storage(t) or t.is_neg() or t._is_zerotensor():
+        if not torch_private.has_storage(t) or t.is_neg() or torch_private.is_lazy_zero(t):
             return _REFERENCE
-    return _KERNELS
+    return backend
 
 
 @torch.compiler.assume_constant_result
@@ -142,12 +148,11 @@ def _backward(op: Op, ctx: Any, grad: Tensor | None, wanted: Sequence[bool]) -> 
         return [None] * len(wanted)
     saved = ctx.saved_tensors
     route = _REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
+    if not isinstance(route, str):
+        return op.backward(route, grad, saved, ctx.options, wanted)
     if route == _REFERENCE:
         return op.reference_backward(grad, saved, ctx.options, wanted)
-    if route == _REGISTERED:
-        found = op.registered_backward(grad, list(saved), list(ctx.options), list(wanted))
-        return _spread(found, wanted)
-    return op.backward(backends.select(grad.device), grad, saved, ctx.options, wanted)
+    return _spread(op.registered_backward(grad, list(saved), list(wanted), *ctx.options), wanted)
 
 
 def _remember(op: Op, ctx: Any, inputs: Tensors, options: Options, outputs: Tensors) -> None:
@@ -158,8 +163,9 @@ def _remember(op: Op, ctx: Any, inputs: Tensors, options: Options, outputs: Tens
 
 def _make_function(op: Op) -> Any:
     # forward takes ctx: a separate setup_context would triple the cost of a small call.
-    def forward(ctx: Any, options: Options, *inputs: Tensor) -> Tensors:
-        outputs = op.forward(backends.select(inputs[0].device), inputs, options, True)
+    def forward(ctx: Any, call: tuple[Backend, Options], *inputs: Tensor) -> Tensors:
+        backend, options = call
+        outputs = op.forward(backend, inputs, options, True)
         _remember(op, ctx, inputs, options, outputs)
         return tuple(outputs[: op.results])
 
@@ -167,41 +173,42 @@ def _make_function(op: Op) -> Any:
         return (None, *_backward(op, ctx, grad, ctx.needs_input_grad[1:]))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(type(op).__name__, (torch.autograd.Function,), methods)
-    # Function.apply only adds the checks for torch.func that _route has made already.
-    return super(torch.autograd.Function, function).apply
+    return torch_private.bare_apply(type(type(op).__name__, (torch.autograd.Function,), methods))
 
 
 def _register(op: Op) -> tuple[Any, Any]:
     """Defines torch.ops.order_calib.<name> and <name>_backward."""
+    count = op.input_schema.count("Tensor")
+    options = op.option_schema and f", {op.option_schema}"
 
-    def run_forward(backend: Backend | None, inputs: Tensors, options: Options) -> list[Tensor]:
-        return list(op.forward(backend, inputs, options, True))
+    def run_forward(backend: Backend | None, *args: Any) -> list[Tensor]:
+        return list(op.forward(backend, args[:count], args[count:], True))
 
-    def run_backward(backend: Backend | None, *args: Any) -> list[Tensor]:
-        grads, wanted = op.backward(backend, *args), args[-1]
+    def run_backward(
+        backend: Backend | None, grad: Tensor, saved: Tensors, wanted: list[bool], *options: Any
+    ) -> list[Tensor]:
+        grads = op.backward(backend, grad, saved, options, wanted)
         return [grad for grad, want in zip(grads, wanted, strict=True) if want and grad is not None]
 
-    forward = torch.library.custom_op(
-        f"order_calib::{op.name}",
-        lambda inputs, options: run_forward(backends.select(inputs[0].device), inputs, options),
-        mutates_args=(),
-        schema="(Tensor[] inputs, int[] options) -> Tensor[]",
-    )
-    backward = torch.library.custom_op(
-        f"order_calib::{op.name}_backward",
-        lambda grad, *args: run_backward(backends.select(grad.device), grad, *args),
-        mutates_args=(),
-        schema="(Tensor grad, Tensor[] saved, int[] options, bool[] wanted) -> Tensor[]",
-    )
-    forward.register_fake(lambda *args: run_forward(None, *args))
-    backward.register_fake(lambda *args: run_backward(None, *args))
+    def define(name: str, run: Callable[..., list[Tensor]], arguments: str) -> Any:
+        defined = torch.library.custom_op(
+            f"order_calib::{name}",
+            lambda *args: run(backends.select(args[0].device), *args),
+            mutates_args=(),
+            schema=f"({arguments}{options}) -> Tensor[]",
+        )
+        defined.register_fake(lambda *args: run(None, *args))
+        return defined
 
-    def setup_context(ctx: Any, inputs: tuple[Tensors, Options], output: Tensors) -> None:
-        _remember(op, ctx, *inputs, output)
+    forward = define(op.name, run_forward, op.input_schema)
+    define(f"{op.name}_backward", run_backward, "Tensor grad, Tensor?[] saved, bool[] wanted")
 
-    def differentiate(ctx: Any, grads: Gradients) -> tuple[Gradients, None]:
-        return list(_backward(op, ctx, grads[0], ctx.needs_input_grad[0])), None
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+        _remember(op, ctx, inputs[:count], inputs[count:], output)
+
+    def differentiate(ctx: Any, grads: Gradients) -> Gradients:
+        found = _backward(op, ctx, grads[0], ctx.needs_input_grad[:count])
+        return (*found, *[None] * len(ctx.options))
 
     forward.register_autograd(differentiate, setup_context=setup_context)
     packets = torch.ops.order_calib

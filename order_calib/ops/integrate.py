@@ -1,12 +1,12 @@
 import abc
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from order_calib import checks, reference
-from order_calib.backends import Backend, arrays
+from order_calib.backends import Backend
 from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.precision import without_autocast
 from order_calib.reference import network, quadrature
@@ -58,21 +58,21 @@ def integrate(
         upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
         packed = integrand.pack(upper, context)
         if packed is not None:
-            inputs = [upper, lower, packed.parameters]
-            if packed.shift is not None:
-                inputs.append(packed.shift)
-            return dispatch(INTEGRATE, inputs, (steps, int(packed.tanh), *packed.widths))[0]
+            inputs: Sequence[Any] = upper, lower, packed.parameters, packed.shift
+            return dispatch(INTEGRATE, inputs, (steps, packed.tanh, *packed.widths, 0)[:4])[0]
     return reference.integrate(integrand, upper, lower, context=context, steps=steps)
 
 
 class Integrate(Op):
     name = "integrate"
+    input_schema = "Tensor upper, Tensor lower, Tensor parameters, Tensor? shift"
+    option_schema = "int steps, bool tanh, int first_width, int second_width"
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         out = fresh(inputs[0])
-        _launch(backend, inputs, options, None, out, None, None, None, None)
+        _launch(backend, inputs, options, out=out)
         return (out,)
 
     def backward(
@@ -83,37 +83,49 @@ class Integrate(Op):
         options: Options,
         wanted: Sequence[bool],
     ) -> Gradients:
-        upper, lower, parameters, *shift = saved
-        for_upper, for_lower = fresh(upper), fresh(lower)
-        for_parameters = parameters.new_zeros(parameters.shape) if wanted[2] else None
-        for_shift = fresh(shift[0]) if shift and wanted[3] else None
-        results = for_upper, for_lower, for_parameters, for_shift
-        _launch(backend, saved, options, grad.contiguous(), None, *results)
-        return results[: len(saved)]
+        upper, lower, parameters, shift = saved
+        results = {
+            "grad_upper": fresh(upper),
+            "grad_lower": fresh(lower),
+            "grad_parameters": parameters.new_zeros(parameters.shape) if wanted[2] else None,
+            "grad_shift": fresh(shift) if wanted[3] else None,
+        }
+        _launch(backend, saved, options, grad=grad.contiguous(), **results)
+        return tuple(results.values())
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        upper, lower, parameters, *shift = inputs
-        steps, tanh, *widths = options
+        upper, lower, parameters, shift = inputs
+        steps, tanh, first, second = options
+        widths = [first, second] if second else [first]
 
         def integrand(*args: Tensor) -> Tensor:
             with without_autocast(upper):
-                return network.evaluate(parameters, widths, bool(tanh), *args)
+                return network.evaluate(parameters, widths, tanh, *args)
 
-        context = shift[0] if shift else None
-        return (reference.integrate(integrand, upper, lower, context=context, steps=steps),)
+        return (reference.integrate(integrand, upper, lower, context=shift, steps=steps),)
 
 
 def _launch(
-    backend: Backend | None, inputs: Tensors, options: Options, *others: Tensor | None
+    backend: Backend | None, inputs: Tensors, options: Options, **others: Tensor | None
 ) -> None:
     if backend is None or inputs[0].numel() == 0:
         return
-    upper, lower, parameters, *shift = (t.contiguous() for t in inputs)
-    steps, tanh, first, second = (*options, 0)[:4]
-    rule = quadrature.rule_for(steps, upper)
-    tensors = arrays(rule, upper, lower, parameters, shift[0] if shift else None, *others)
+    upper, lower, parameters, shift = inputs
+    steps, tanh, first_width, second_width = options
     backend.launch(
-        "integrate", upper.device, upper.numel(), steps + 1, first, second, tanh, *tensors
+        "integrate",
+        upper.device,
+        count=upper.numel(),
+        nodes=steps + 1,
+        first_width=first_width,
+        second_width=second_width,
+        tanh=tanh,
+        rule=quadrature.rule_for(steps, upper),
+        upper=upper.contiguous(),
+        lower=lower.contiguous(),
+        parameters=parameters.contiguous(),
+        shift=None if shift is None else shift.contiguous(),
+        **others,
     )
 
 

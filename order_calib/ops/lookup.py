@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from order_calib.backends import Backend, arrays
+from order_calib.backends import Backend
 from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.ops.rows import split_shape
 from order_calib.reference import table as reference
@@ -23,6 +23,8 @@ def lookup(x: Tensor, table: Tensor, dim: int, first_knot: int, exponent: int) -
 
 class Lookup(Op):
     name = "lookup"
+    input_schema = "Tensor x, Tensor table"
+    option_schema = "int dim, int first_knot, int exponent"
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
@@ -31,7 +33,7 @@ class Lookup(Op):
         out = table.new_empty(x.shape)
         if backend is not None and x.numel():
             top = x.amax(options[0]).to(table.dtype).contiguous()
-            _launch(backend, options, x, top, table, None, out, None)
+            _launch(backend, options, x, table, top=top, out=out)
         return (out,)
 
     def backward(
@@ -46,7 +48,15 @@ class Lookup(Op):
         grad_x = fresh(x) if wanted[0] else None
         grad_table = table.new_zeros(table.shape) if wanted[1] else None
         if backend is not None and x.numel():
-            _launch(backend, options, x, None, table, grad.contiguous(), grad_x, grad_table)
+            _launch(
+                backend,
+                options,
+                x,
+                table,
+                grad=grad.contiguous(),
+                out=grad_x,
+                grad_table=grad_table,
+            )
         return grad_x, grad_table
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
@@ -55,18 +65,22 @@ class Lookup(Op):
 
 
 def _launch(
-    backend: Backend,
-    options: Options,
-    x: Tensor,
-    top: Tensor | None,
-    table: Tensor,
-    *others: Tensor | None,
+    backend: Backend, options: Options, x: Tensor, table: Tensor, **others: Tensor | None
 ) -> None:
     dim, first_knot, exponent = options
     outer, width, inner = split_shape(x.shape, dim)
-    panels = len(table) - 2, first_knot, 2.0**exponent
     backend.launch(
-        "lookup", x.device, outer, inner, width, *panels, *arrays(x, top, table, *others)
+        "lookup",
+        x.device,
+        outer=outer,
+        inner=inner,
+        width=width,
+        panels=table.shape[0] - 2,
+        first_knot=first_knot,
+        step=2.0**exponent,
+        x=x,
+        table=table,
+        **others,
     )
 
 

@@ -48,6 +48,8 @@ def order_preserving(
 
 class OrderPreserving(Op):
     name = "order_preserving"
+    input_schema = "Tensor x, Tensor m"
+    option_schema = rows.OPTION_SCHEMA
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
@@ -55,7 +57,7 @@ class OrderPreserving(Op):
         x, m = inputs
         out = fresh(x, checks.result_type(x))
         order = fresh(x, _index_type(x.shape[options[0]])) if training else None
-        rows.launch(backend, rows.FUSED, options, x=x, m=m, order=order, out=out)
+        rows.launch(backend, "order_preserving", options, x=x, m=m, order=order, out=out)
         return (out,) if order is None else (out, order)
 
     def backward(
@@ -67,9 +69,9 @@ class OrderPreserving(Op):
         wanted: Sequence[bool],
     ) -> Gradients:
         x, m, order = saved
-        kernel = rows.FUSED_BACKWARD
+        kernel = "order_preserving_backward"
         return rows.launch_backward(
-            backend, kernel, options, wanted, grad=grad, x=x, m=m, order=order
+            backend, kernel, options, wanted, grad=grad, x=x, m=m, order=order.contiguous()
         )
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
@@ -77,8 +79,8 @@ class OrderPreserving(Op):
 
 
 def _index_type(width: int) -> torch.dtype:
-    """The narrowest type whose bits, read as unsigned, hold any class."""
-    return torch.uint8 if width <= 2**8 else torch.int16 if width <= 2**16 else torch.int32
+    """The narrowest type that holds any class."""
+    return torch.uint8 if width <= 2**8 else torch.uint16 if width <= 2**16 else torch.int32
 
 
 ORDER_PRESERVING = OrderPreserving()

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from order_calib import checks
-from order_calib.backends import DTYPE_CODES, Backend
+from order_calib.backends import Backend
 from order_calib.ops.dispatch import Gradients, Options, fresh
 
-# The order matches RowKernel in csrc/core/args.h.
-SORT, SORT_BACKWARD, CUMSUM_UNSORT, CUMSUM_UNSORT_BACKWARD, FUSED, FUSED_BACKWARD = range(6)
+OPTION_SCHEMA = "int dim, bool square, bool softplus, bool bottom"
 
 
-def pack_options(dim: int, gate: checks.Gate, activation: str | None, anchor: str) -> Options:
-    return dim, int(gate == "square"), int(activation == "softplus"), int(anchor == "bottom")
+def pack_options(
+    dim: int, gate: checks.Gate = "abs", activation: str | None = None, anchor: str = "top"
+) -> Options:
+    return dim, gate == "square", activation == "softplus", anchor == "bottom"
 
 
 def unpack_options(options: Options) -> dict[str, Any]:
@@ -36,49 +37,48 @@ def split_shape(shape: torch.Size, dim: int) -> tuple[int, int, int]:
 
 
 def launch(
-    backend: Backend | None,
-    kernel: int,
-    options: Options,
-    *,
-    x: Tensor | None = None,
-    m: Tensor | None = None,
-    order: Tensor | None = None,
-    grad: Tensor | None = None,
-    out: Tensor | None = None,
-    grad_m: Tensor | None = None,
+    backend: Backend | None, kernel: str, options: Options, **tensors: Tensor | None
 ) -> None:
-    """Runs a row kernel. Results must be contiguous; inputs may have any strides."""
-    rows = x if x is not None else grad
+    """Runs a RowKernel on the views of RowArgs. Inputs may have any strides, and results none."""
+    rows = tensors["x" if "x" in tensors else "grad"]
     if backend is None or rows is None:
         return
-    shape, dim = rows.shape, options[0]
+    shape, (dim, square, softplus, bottom) = rows.shape, options
     outer, width, inner = split_shape(shape, dim)
     count = outer * width * inner
     if not count:
         return
-    if kernel == FUSED_BACKWARD and order is not None:
-        order = order.contiguous()
 
-    views: list[tuple[int, ...] | None] = []
-    copies = []
-    for t in (x, m, order, grad, out, grad_m):
+    views: dict[str, tuple[Any, ...]] = {}
+    for name, t in tensors.items():
         if t is None:
-            views.append(None)
-        elif t.is_contiguous() and t.numel() == count:
-            views.append((t.data_ptr(), DTYPE_CODES[t.dtype], width * inner, inner, 1))
+            continue
+        if t.is_contiguous() and t.numel() == count:
+            views[name] = t, width * inner, inner, 1
         else:
             # This copies only if the axes on one side of dim cannot be walked with a single stride.
-            copies.append(t.expand(shape).reshape(outer, width, inner))
-            views.append((copies[-1].data_ptr(), DTYPE_CODES[t.dtype], *copies[-1].stride()))
-    last, shared_m = dim == len(shape) - 1, m is not None and m.numel() == width < count
+            flat = t.expand(shape).reshape(outer, width, inner)
+            views[name] = flat, *flat.stride()
+    m = tensors.get("m")
     backend.launch(
-        "rows", rows.device, kernel, outer, inner, width, last, shared_m, options[1:], *views
+        "rows",
+        rows.device,
+        kernel=kernel,
+        outer=outer,
+        inner=inner,
+        width=width,
+        classes_last=dim == len(shape) - 1,
+        shared_m=m is not None and m.numel() == width < count,
+        square=square,
+        softplus=softplus,
+        bottom=bottom,
+        **views,
     )
 
 
 def launch_backward(
     backend: Backend | None,
-    kernel: int,
+    kernel: str,
     options: Options,
     wanted: Sequence[bool],
     *,

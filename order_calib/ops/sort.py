@@ -19,12 +19,14 @@ def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:
     (tensor([4., 1., 1.]), tensor([1, 0, 2]))
     """
     dim = checks.check_rows("x", x, dim)
-    values, indices = dispatch(SORT, (x,), (dim, 0, 0, 0))
+    values, indices = dispatch(SORT, (x,), (dim,))
     return values, indices
 
 
 class Sort(Op):
     name = "sort"
+    input_schema = "Tensor x"
+    option_schema = "int dim"
     results = 2
 
     def forward(
@@ -33,7 +35,7 @@ class Sort(Op):
         (x,) = inputs
         values = fresh(x, checks.result_type(x))
         indices = fresh(x, torch.int64)
-        rows.launch(backend, rows.SORT, options, x=x, order=indices, out=values)
+        rows.launch(backend, "sort", rows.pack_options(*options), x=x, order=indices, out=values)
         return values, indices
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -50,7 +52,8 @@ class Sort(Op):
     ) -> Gradients:
         indices, like_x = saved
         out = like_x.new_empty(grad.shape)
-        rows.launch(backend, rows.SORT_BACKWARD, options, order=indices, grad=grad, out=out)
+        options = rows.pack_options(*options)
+        rows.launch(backend, "sort_backward", options, order=indices, grad=grad, out=out)
         return (out,)
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:

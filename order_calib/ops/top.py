@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from order_calib.backends import Backend, arrays
+from order_calib.backends import Backend
 from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
 from order_calib.reference import head
 
@@ -15,6 +15,8 @@ def top(x: Tensor, k: int) -> Tensor:
 
 class Top(Op):
     name = "top"
+    input_schema = "Tensor x"
+    option_schema = "int k"
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
@@ -23,7 +25,9 @@ class Top(Op):
         indices = x.new_empty((*x.shape[:-1], k), dtype=torch.int64)
         if backend is not None and x.numel():
             width = x.shape[-1]
-            backend.launch("top", x.device, x.numel() // width, width, k, *arrays(x, indices))
+            backend.launch(
+                "top", x.device, rows=x.numel() // width, width=width, k=k, x=x, indices=indices
+            )
         return (indices,)
 
     def backward(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from order_calib import checks
+from order_calib import checks, torch_private
 
 Function = Callable[..., Tensor]
 
@@ -42,16 +42,14 @@ def rule_for(steps: int, like: Tensor) -> Tensor:
     With no steps it is Gauss's rule of two nodes. The cache is on the host, pinned for a GPU: a
     CUDA graph can capture a copy from there, and must own what is allocated on the device.
     """
-    if _is_traced() or torch._C._len_torch_dispatch_stack():
+    if _is_traced() or torch_private.dispatch_modes():
         return torch.tensor(_constant_rule(int(steps)), dtype=like.dtype, device=like.device)
     return _cached_rule(steps, like.dtype, like.is_cuda).to(like.device, non_blocking=like.is_cuda)
 
 
 def _is_traced() -> bool:
     return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.in_func_transform()
     )
 
 
@@ -67,7 +65,7 @@ def integrate(
     upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
     if not callable(integrand):
         raise TypeError(f"integrand must be callable, and it is a {type(integrand).__name__}.")
-    plain = _is_traced() or torch.autograd.forward_ad._current_level >= 0
+    plain = _is_traced() or torch_private.in_forward_ad()
     add_up = _quadrature if plain else _in_chunks
     total = add_up(integrand, lower.detach(), upper.detach(), context, rule_for(steps, upper))
 

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from order_calib import torch_private
+
 _KEY_TYPES = {torch.float32: (torch.int32, 23), torch.float64: (torch.int64, 52)}
 _VMAP_CAN_VIEW = torch.__version__ >= "2.13"
 
 
 def _bit_cast(t: Tensor, dtype: torch.dtype) -> Tensor:
-    batched = torch._C._are_functorch_transforms_active() and not _VMAP_CAN_VIEW
+    batched = torch_private.in_func_transform() and not _VMAP_CAN_VIEW
     return torch.view_copy(t, dtype) if batched or torch.jit.is_tracing() else t.view(dtype)
 
 

@@ -9,7 +9,14 @@ import importlib
 import random
 import sys
 
-DTYPE_CODES = {"f": 0, "d": 1, "i": 6, "q": 7}
+DTYPES = {"f": "float32", "d": "float64", "i": "int32", "q": "int64"}
+
+
+class Tensor(array.array):
+    dtype = property(lambda self: DTYPES[self.typecode])
+
+    def data_ptr(self):
+        return self.buffer_info()[0]
 
 
 def main(folder):
@@ -17,50 +24,49 @@ def main(folder):
     backends = dict(importlib.import_module("_native").cpu_backends())
     rng, tensors = random.Random(0), []
 
-    def tensor(kind, count, values=None):
-        numbers = values or [rng.random() if kind in "fd" else 0 for _ in range(count)]
-        tensors.append(array.array(kind, numbers))
-        return tensors[-1].buffer_info()[0], DTYPE_CODES[kind]
+    def make(kind, **counts):
+        for count in counts.values():
+            tensors.append(
+                Tensor(kind, [rng.random() if kind in "fd" else 0 for _ in range(count)])
+            )
+        return dict(zip(counts, tensors[-len(counts) :], strict=True))
 
-    def run(name, *args):
+    def run(name, **fields):
         entry = getattr(backends["cpu"], name)
-        if size := entry(2, 0, 0, 0, 0, *args):
-            scratch = array.array("B", bytes(size + 64))
-            entry(2, 0, 0, -(-scratch.buffer_info()[0] // 64) * 64, size, *args)
+        if size := entry(fields, 2, 0, 0, 0, 0):
+            scratch = Tensor("B", bytes(size + 64))
+            entry(fields, 2, 0, 0, -(-scratch.data_ptr() // 64) * 64, size)
 
     for kind in "fd":
         for width in (3, 100, 1000, 5000):
             rows, count = 9, 9 * width
-            x, m, grad, out, grad_x, grad_m = (tensor(kind, count) for _ in range(6))
-            order = tensor("i", count)
+            x, grad = make(kind, x=count), make(kind, grad=count)
+            layout = {"outer": rows, "inner": 1, "width": width}
+            forward = x | make(kind, m=count, out=count) | make("i", order=count)
+            backward = forward | grad | make(kind, out=count, grad_m=count)
             for kernel, used in [
-                (4, (x, m, order, None, out, None)),
-                (5, (x, m, order, grad, grad_x, grad_m)),
+                ("order_preserving", forward),
+                ("order_preserving_backward", backward),
             ]:
-                views = [t and (*t, width, 1, 1) for t in used]
-                run("rows", kernel, rows, 1, width, True, False, (0, 1, 0), *views)
+                views = {name: (t, width, 1, 1) for name, t in used.items()}
+                run("rows", kernel=kernel, classes_last=True, softplus=True, **layout, **views)
 
-            head = tensor("q", 2 * rows), *(tensor(kind, n * rows) for n in (2, 1, 1))
-            run("top", rows, width, 2, x, head[0])
-            run("tail", rows, width, 2, x, *head, None, tensor(kind, count), None, None, None)
-            run(
-                "tail",
-                rows,
-                width,
-                2,
-                x,
-                *head,
-                grad,
-                *(tensor(kind, n * rows) for n in (width, 2, 1, 1)),
-            )
-            table = (rows, 1, width, 4, 0, 0.25, x, tensor(kind, rows), tensor(kind, 12))
-            run("lookup", *table, None, tensor(kind, count), None)
-            run("lookup", *table, grad, tensor(kind, count), tensor(kind, 12))
+            head = {"rows": rows, "width": width, "k": 2} | x | make("q", indices=2 * rows)
+            run("top", **head)
+            head |= make(kind, heights=2 * rows, slope=rows, edge=rows)
+            run("tail", **head, **make(kind, out=count))
+            results = make(kind, out=count, grad_heights=2 * rows, grad_slope=rows, grad_edge=rows)
+            run("tail", **head, **grad, **results)
+            table = layout | {"panels": 4, "step": 0.25} | x | make(kind, top=rows, table=12)
+            run("lookup", **table, **make(kind, out=count))
+            run("lookup", **table, **grad, **make(kind, out=count, grad_table=12))
 
         for tanh in (False, True):
-            network = (100, 3, 4, 4, tanh, *(tensor(kind, n) for n in (6, 100, 100, 33)), None)
-            run("integrate", *network, None, tensor(kind, 100), None, None, None, None)
-            run("integrate", *network, grad, None, *(tensor(kind, n) for n in (100, 100, 33)), None)
+            network = {"count": 100, "nodes": 3, "first_width": 4, "second_width": 4, "tanh": tanh}
+            network |= make(kind, rule=6, upper=100, lower=100, parameters=33)
+            run("integrate", **network, **make(kind, out=100))
+            results = make(kind, grad=100, grad_upper=100, grad_lower=100, grad_parameters=33)
+            run("integrate", **network, **results)
     print(*backends, hashlib.sha256(b"".join(tensors)).hexdigest())
 
 

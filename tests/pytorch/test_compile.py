@@ -79,13 +79,13 @@ def order(*shape):
 
 
 CALLS = {
-    "sort": lambda: (leaves((3, 5), dtype=torch.bfloat16), [0, 0, 0, 0]),
-    "order_preserving": lambda: (leaves((3, 5), (1, 5)), [1, 1, 1, 0]),
-    "cumsum_unsort": lambda: ([*leaves((3, 5)), order(3, 5), *leaves((3, 5))], [1, 0, 0, 1]),
-    "top": lambda: ([torch.rand(3, 5)], [2]),
-    "tail": lambda: ([*leaves((3, 5)), order(3, 2), *leaves((3, 2), (3, 1), (3, 1))], [0]),
-    "lookup": lambda: (leaves((3, 5), (6, 2)), [1, 0, -2]),
-    "integrate": lambda: (leaves(4, 4, 10, (4, 3)), [8, 0, 3]),
+    "sort": lambda: (*leaves((3, 5), dtype=torch.bfloat16), 0),
+    "order_preserving": lambda: (*leaves((3, 300), (1, 300)), 1, True, True, False),
+    "cumsum_unsort": lambda: (*leaves((3, 5)), order(3, 5), *leaves((3, 5)), 1, False, False, True),
+    "top": lambda: (torch.rand(3, 5), 2),
+    "tail": lambda: (*leaves((3, 5)), order(3, 2), *leaves((3, 2), (3, 1), (3, 1))),
+    "lookup": lambda: (*leaves((3, 5), (6, 2)), 1, 0, -2),
+    "integrate": lambda: (*leaves(4, 4, 10, (4, 3)), 8, False, 3, 0),
 }
 
 
