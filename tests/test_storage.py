@@ -46,11 +46,11 @@ def test_a_new_process_gives_the_same_bits(path):
 
 
 def test_files_of_format_version_1_still_open():
-    expected = json.loads((FIXTURES / "v1" / "expected.json").read_text())
-    assert {file.stem for file in FIXTURES.glob("v1/*.safetensors")} == set(expected)
-    for name, case in expected.items():
-        out = oc.load(FIXTURES / "v1" / f"{name}.safetensors")(torch.tensor(case["in"]))
-        torch.testing.assert_close(out, torch.tensor(case["out"]), atol=1e-4, rtol=1e-4)
+    expected = torch.load(FIXTURES / "v1" / "expected.pt")
+    assert 2 * len(list(FIXTURES.glob("v1/*.safetensors"))) == len(expected)
+    for file in FIXTURES.glob("v1/*.safetensors"):
+        out = oc.load(file)(expected[f"{file.stem}.in"])
+        torch.testing.assert_close(out, expected[f"{file.stem}.out"], atol=1e-4, rtol=1e-4)
 
 
 def rewrite(path, **changes):
