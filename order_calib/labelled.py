@@ -1,23 +1,32 @@
 """Turns scores and labels, as people bring them, into checked rows."""
 
+import dataclasses
+import hashlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from order_calib import checks
 
-# Scores in one chunk. Nothing larger is ever copied, whatever the batch's size or strides.
-_CHUNK = 2**20
-# Probabilities that were rounded to a few decimals, or to a half type, miss 1 by this much.
+# Scores and rows in one chunk. Nothing larger is ever copied, whatever the batch's size or strides.
+_CHUNK_SCORES, _CHUNK_ROWS = 2**20, 2**16
+# Probabilities that were rounded to a half type miss 1 by this much.
 SUM_TOLERANCE = 0.02
+# Probabilities that were rounded to decimals lie this close to them, in units of the last one.
+_DECIMALS, _OFF_DECIMAL = (1, 2, 3, 4), 0.06
+# Fewer single logits than this can all lie between 0 and 1 by chance.
+_SCORES_TO_SUSPECT = 20
+# In a chunk's labels: a cell of a multi-label row that is left out.
+UNKNOWN = -1
 
 
 class Chunk(NamedTuple):
-    scores: Tensor  # (rows, classes), in float32 or float64
-    labels: Tensor
+    scores: Tensor  # (rows, classes), in float32 or float64. One score a row is two columns here
+    labels: Tensor  # class numbers, or for multi-label rows (rows, classes) of 0, 1 and UNKNOWN
     weights: Tensor
     numbers: Tensor  # each row's place in the batch, counting those that were left out
 
@@ -40,6 +49,29 @@ def as_scores(value: Any) -> Tensor:
     return scores if scores.is_floating_point() or scores.is_complex() else scores.float()
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    """Two different subclasses refuse to meet in one operation."""
+    return tensor.as_subclass(Tensor).detach()
+
+
+def group_numbers(groups: Any) -> Tensor:
+    """An int64 for each name of a group, the same in every batch and process."""
+    if distributed.is_available() and isinstance(groups, distributed.ProcessGroup):
+        raise TypeError(
+            "groups names each row's independent example, and it was given processes. Pass those "
+            "as group."
+        )
+    if isinstance(groups, Tensor):
+        groups = _plain(groups).cpu()
+        groups = groups.double() if groups.is_floating_point() else groups
+    names = np.asarray(groups)
+    if names.dtype.kind in "biu" or (names.dtype.kind == "f" and (names == names.round()).all()):
+        return torch.from_numpy(names.astype(np.int64))
+    distinct, places = np.unique(names.astype(str), return_inverse=True)
+    digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in distinct)
+    return torch.from_numpy(np.frombuffer(digests, np.int64)[places.ravel()].reshape(names.shape))
+
+
 def has_one_score(scores: Tensor, dim: int) -> bool:
     """Whether each row is a single score for class 1."""
     return scores.ndim == 1 or scores.shape[checks.check_rows("logits", scores, dim)] == 1
@@ -60,89 +92,190 @@ def refuse_rows(faults: dict[str, Tensor], numbers: Tensor) -> None:
 
 
 class Batch:
-    """Scores with their labels and weights, read a chunk at a time."""
+    """Scores with their labels, weights and groups, read a chunk at a time.
+
+    Attributes:
+        binary: Whether each row is one score, which chunks hold as two columns.
+        shape: The axes of the rows: those of the scores, less the classes.
+    """
 
     def __init__(
         self,
         scores: Any,
         labels: Any,
         weights: Any = None,
+        groups: Any = None,
         *,
         dim: int,
         ignore_index: int | None,
-        probabilities: bool,
+        probabilities: bool | None,
+        multilabel: bool = False,
     ) -> None:
-        given = as_scores(scores).detach()
+        given = _plain(as_scores(scores))
         checks.check_floats("logits", given)
-        self.binary = has_one_score(given, dim)
-        self.probabilities = probabilities
+        self.binary = has_one_score(given, dim) and not multilabel
+        self.probabilities, self.multilabel = bool(probabilities), bool(multilabel)
+        self._given_shape, self._ignore_index = tuple(given.shape), ignore_index
         self._scores = given[:, None] if given.ndim == 1 else given.movedim(dim, -1)
+        self.shape, self.device = self._scores.shape[:-1], given.device
         self.num_classes = 2 if self.binary else self._scores.shape[-1]
-        self.device = given.device
 
-        self._labels = self._one_a_row("labels", labels, given)
-        if self._labels.is_complex():
-            raise TypeError(f"labels must be class numbers, and they are {self._labels.dtype}.")
-        self._labels = self._labels.double()
-        self._weights = torch.ones_like(self._labels)
-        if weights is not None:
-            self._weights = self._one_a_row("sample_weight", weights, given).double()
-        kept = self._weights != 0
-        self._kept = kept if ignore_index is None else kept & (self._labels != ignore_index)
-
-    def _one_a_row(self, name: str, value: Any, scores: Tensor) -> Tensor:
-        tensor, shape = as_tensor(name, value).detach().cpu(), self._scores.shape[:-1]
-        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
-            hint = "For one-hot labels, pass their argmax." if tensor.shape == scores.shape else ""
+        answers = _plain(as_tensor("labels", labels)).cpu()
+        if answers.is_complex():
+            raise TypeError(f"labels must be class numbers, and they are {answers.dtype}.")
+        if not multilabel:
+            self._labels = self._one_a_row("labels", answers)
+        elif answers.shape == given.shape:
+            self._labels = answers.movedim(dim, -1).reshape(-1, self.num_classes)
+        else:
             raise ValueError(
-                f"{name} needs one entry for each row: logits is {tuple(scores.shape)}, so {name} "
-                f"must be {tuple(shape)}, and it is {tuple(tensor.shape)}. "
-                + (hint or "Check that dim names the axis of classes.")
+                "With multilabel=True, labels holds a 0 or 1 for each score: logits is "
+                f"{self._given_shape} and labels is {tuple(answers.shape)}."
             )
-        return tensor.flatten()
+        self._weights = self._groups = None
+        if weights is not None:
+            weights = _plain(as_tensor("sample_weight", weights)).cpu()
+            self._weights = self._one_a_row("sample_weight", weights)
+        if groups is not None:
+            groups = group_numbers(groups)
+            by_first_axis = groups.shape == self.shape[:1]
+            self._groups = groups if by_first_axis else self._one_a_row("groups", groups)
 
-    def chunks(self, lowest_label_score: float | None = None) -> Iterator[Chunk]:
-        """The rows that count. A label's score must be above any `lowest_label_score`."""
-        kept = self._kept.nonzero()[:, 0]
-        for numbers in kept.split(max(1, _CHUNK // self.num_classes)) if len(kept) else ():
-            place = np.unravel_index(numbers.numpy(), self._scores.shape[:-1])
+    def _one_a_row(self, name: str, value: Tensor) -> Tensor:
+        if [n for n in value.shape if n != 1] != [n for n in self.shape if n != 1]:
+            hint = "Check that dim names the axis of classes."
+            if name == "labels" and value.shape == self._given_shape:
+                hint = (
+                    "If a row can have several labels, or none, pass multilabel=True. For one-hot "
+                    "labels, pass their argmax."
+                )
+            raise ValueError(
+                f"{name} needs one entry for each row: logits is {self._given_shape}, so {name} "
+                f"must be {tuple(self.shape)}, and it is {tuple(value.shape)}. {hint}"
+            )
+        return value.flatten()
+
+    @property
+    def grouped_by(self) -> str | None:
+        """What says which rows belong together: "groups", "the first axis", or nothing."""
+        if self._groups is not None:
+            return "groups"
+        return "the first axis" if math.prod(self.shape[1:]) > 1 else None
+
+    def groups_of(self, numbers: Tensor) -> Tensor:
+        """The group of each numbered row, or without groups its place along the first axis."""
+        places = self.shape[0] if self._groups is None else len(self._groups)
+        chosen = numbers // (len(self._labels) // places)
+        return chosen if self._groups is None else self._groups[chosen]
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The rows that count."""
+        size = min(max(1, _CHUNK_SCORES // self.num_classes), _CHUNK_ROWS)
+        for start in range(0, len(self._labels), size):
+            labels = self._labels[start : start + size].double()
+            numbers = torch.arange(start, start + len(labels), device="cpu")
+            weights = labels.new_ones(len(labels))
+            if self._weights is not None:
+                weights = self._weights[start : start + size].double()
+            known = labels != (math.nan if self._ignore_index is None else self._ignore_index)
+            kept = (weights != 0) & (known.any(1) if self.multilabel else known)
+            if not kept.all():
+                labels, known, weights, numbers = (
+                    t[kept] for t in (labels, known, weights, numbers)
+                )
+            if len(numbers):
+                yield self._checked(self._rows(numbers), labels, known, weights, numbers)
+
+    def _rows(self, numbers: Tensor) -> Tensor:
+        first, last = int(numbers[0]), int(numbers[-1])
+        if len(self.shape) == 1 and last - first + 1 == len(numbers):
+            scores = self._scores[first : last + 1].contiguous()
+        else:
+            place = np.unravel_index(numbers.numpy(), self.shape)
             scores = self._scores[tuple(torch.tensor(i, device=self.device) for i in place)]
-            scores = scores.to(checks.result_type(scores))
-            if self.binary:
-                scores = two_columns(scores[:, 0], self.probabilities)
-            labels, weights = self._labels[numbers], self._weights[numbers]
-            classes = labels.nan_to_num().clamp(0, self.num_classes - 1).long().to(self.device)
-            faults = self._faults(scores, labels, weights)
-            if lowest_label_score is not None:
-                masked = scores.gather(1, classes[:, None])[:, 0] <= lowest_label_score
-                faults[
-                    f"has its label on a masked logit (-inf, or {lowest_label_score:g} or less), "
-                    "which no calibrator can give any probability. Leave the row out with "
-                    "ignore_index."
-                ] = masked.cpu()
-            refuse_rows(faults, numbers)
-            yield Chunk(scores, classes, weights, numbers)
+        scores = scores.to(checks.result_type(scores))
+        return two_columns(scores[:, 0], self.probabilities) if self.binary else scores
 
-    def _faults(self, scores: Tensor, labels: Tensor, weights: Tensor) -> dict[str, Tensor]:
+    def _checked(
+        self, scores: Tensor, labels: Tensor, known: Tensor, weights: Tensor, numbers: Tensor
+    ) -> Chunk:
+        highest = 1 if self.multilabel else self.num_classes - 1
+        wrong = known & ((labels != labels.round()) | (labels < 0) | (labels > highest))
+        first_wrong = float(labels.flatten()[wrong.flatten().int().argmax()])
+        if self.multilabel:
+            scores = torch.where(known.to(self.device), scores, 0.0)
         top = scores.amax(1).cpu()
-        wrong = (labels != labels.round()) | (labels < 0) | (labels >= self.num_classes)
-        first_wrong = float(labels[wrong.int().argmax()])
         faults = {
             "holds NaN or +inf.": ~(top < torch.inf),
-            "holds only -inf.": top == -torch.inf,
+            "holds only -inf.": (top == -torch.inf) & (not self.multilabel),
             f"has the label {first_wrong:g}, and labels must be whole numbers from 0 to "
-            f"{self.num_classes - 1}, or ignore_index.": wrong,
+            f"{highest}, or ignore_index.": wrong.any(1) if self.multilabel else wrong,
             "has a sample weight that is negative or not finite.": ~(
                 (weights > 0) & weights.isfinite()
             ),
         }
         if self.probabilities:
+            rule = "" if self.binary or self.multilabel else " and sum to 1"
             faults[
-                "is not a probability distribution: entries must be from 0 to 1 and sum to 1. "
-                "For logits, leave out probabilities=True."
-            ] = ~is_distribution(scores).cpu()
-        return faults
+                f"is not a probability distribution: entries must be from 0 to 1{rule}. For "
+                "logits, leave out probabilities=True."
+            ] = ~self.could_be_probabilities(scores).cpu()
+        refuse_rows(faults, numbers)
+        classes = torch.where(known, labels, UNKNOWN).long().to(self.device)
+        return Chunk(scores, classes, weights, numbers)
+
+    def could_be_probabilities(self, scores: Tensor) -> Tensor:
+        """For each row of a chunk."""
+        if self.binary or self.multilabel:
+            return (scores.amin(1) >= 0) & (scores.amax(1) <= 1)
+        return is_distribution(scores)
 
 
 def is_distribution(scores: Tensor) -> Tensor:
-    return (scores.amin(1) >= 0) & ((scores.sum(1) - 1).abs() <= SUM_TOLERANCE)
+    """Whether each row is non-negative and sums to 1, as nearly as its rounding allows."""
+    excess, non_negative = scores.sum(1) - 1, scores.amin(1) >= 0
+    fits = excess.abs() <= SUM_TOLERANCE
+    doubtful = (non_negative & ~fits).nonzero()[:, 0]
+    rows, excess = scores[doubtful], excess[doubtful]
+    for decimals in _DECIMALS if len(doubtful) else ():
+        units = rows * 10**decimals
+        rounded = ((units - units.round()).abs() <= _OFF_DECIMAL).all(1)
+        # Any entry may have lost half a unit, but a zero has gained nothing.
+        moved = torch.where(excess > 0, (rows > 0).sum(1), rows.shape[1])
+        fits[doubtful] |= rounded & (excess.abs() <= moved * 0.5 / 10**decimals)
+    return fits & non_negative
+
+
+@dataclasses.dataclass(frozen=True)
+class Resemblance:
+    """Whether all the scores so far look like probabilities. Add those of chunks and processes."""
+
+    all_alike: bool = True
+    # Rows of several classes, and scores that stand alone.
+    rows: int = 0
+    lone_scores: int = 0
+
+    def with_chunk(self, batch: Batch, chunk: Chunk) -> "Resemblance":
+        if not self.all_alike:
+            return self
+        alike = bool(batch.could_be_probabilities(chunk.scores).all())
+        if batch.binary or batch.multilabel:
+            return self + Resemblance(alike, lone_scores=chunk.labels.numel())
+        return self + Resemblance(alike, rows=len(chunk.labels))
+
+    def __add__(self, other: "Resemblance") -> "Resemblance":
+        return Resemblance(
+            self.all_alike and other.all_alike,
+            self.rows + other.rows,
+            self.lone_scores + other.lone_scores,
+        )
+
+    def check(self, probabilities: bool | None) -> None:
+        """Refuses probabilities that nobody has called either that or logits."""
+        telling = self.rows or self.lone_scores >= _SCORES_TO_SUSPECT
+        if probabilities is None and self.all_alike and telling:
+            rule = "row is non-negative and sums to 1" if self.rows else "score lies from 0 to 1"
+            raise ValueError(
+                f"Every {rule}, so these are probabilities: pass probabilities=True. If they "
+                "really are logits, pass probabilities=False."
+            )

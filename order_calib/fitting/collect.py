@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 from order_calib.fitting.calibrator import strict_log
 from order_calib.fitting.summary import Summary, kept_ranks
 from order_calib.fitting.validation import with_progress
-from order_calib.labelled import Batch, is_distribution
+from order_calib.labelled import Batch, is_distribution, refuse_rows
 from order_calib.reference.weak_order import MASK_LEVEL
 
 # Fewer single logits than this can all lie between 0 and 1 by chance.
@@ -86,7 +86,9 @@ class Collector:
         self.check_width(batch.num_classes)
         self.device = batch.device
         ranks = kept_ranks(batch.num_classes, self.head)
-        for scores, labels, weights, _ in batch.chunks(None if batch.probabilities else MASK_LEVEL):
+        for scores, labels, weights, numbers in batch.chunks():
+            masked = scores.gather(1, labels[:, None])[:, 0] <= MASK_LEVEL
+            refuse_rows({"has its label on a masked logit.": masked.cpu()}, numbers)
             if found.all_distributions:
                 in_range = (
                     (scores >= 0) & (scores <= 1) if batch.binary else is_distribution(scores)
