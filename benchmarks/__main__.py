@@ -11,21 +11,11 @@ from pathlib import Path
 import torch
 
 import order_calib as oc
-from benchmarks import calibration, fit_cost, integration, publish, rows, serving
+from benchmarks import calibration, sections
 from benchmarks.measure import Record
 from order_calib.cli.check import versions
 
 ROOT = Path(__file__).resolve().parents[1]
-KERNELS = [
-    rows.headline,
-    integration.integration,
-    integration.diagonal,
-    serving.heads,
-    serving.calibrator,
-]
-KERNELS += [rows.scaling, rows.sweep]
-FITS = [fit_cost.fit_cost, calibration.quality, calibration.paper, calibration.curves]
-SECTIONS = {section.__name__: section for section in KERNELS + FITS}
 
 
 def machine(device: torch.device) -> Record:
@@ -43,19 +33,20 @@ def machine(device: torch.device) -> Record:
 
 def write(results: dict[str, Record], path: Path) -> None:
     """JSON with one record a line, so that a new run makes a readable diff."""
-    sections = []
+    parts = []
     for name, section in results.items():
         records = ",\n  ".join(map(json.dumps, section["records"]))
-        sections.append(
+        parts.append(
             f'"{name}": {{"machine": {json.dumps(section["machine"])}, "records": [\n  '
             f"{records}\n]}}"
         )
-    path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
 def main() -> None:
+    known = sections.find()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(known)}")
     parser.add_argument(
         "--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device
     )
@@ -65,21 +56,23 @@ def main() -> None:
         default=calibration.FOLDER,
         help="a folder of .npz files",
     )
+    parser.add_argument("--threads", type=int, default=1, help="for every contender (default: 1)")
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE.json")
     args = parser.parse_args()
-    if unknown := set(args.sections) - set(SECTIONS):
+    if unknown := set(args.sections) - set(known):
         parser.error(f"there is no section {unknown.pop()}")
 
     path = args.output or ROOT / "benchmarks" / "results" / f"{args.device.type}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
-    default = SECTIONS if args.device.type == "cpu" else [section.__name__ for section in KERNELS]
+    default = [name for name in known if args.device.type == "cpu" or not known[name].cpu_only]
     for name in args.sections or default:
+        torch.set_num_threads(args.threads)
         records = []
-        for record in SECTIONS[name](args.device, args.logits):
+        for record in known[name].run(args.device, args.logits):
             records.append(record)
             results[name] = {"machine": machine(args.device), "records": records}
             write(results, path)
-        table = publish.table(name, results) if records else f"No files in {args.logits}."
+        table = known[name].table(records) if records else f"No files in {args.logits}."
         print(f"\n{name}\n\n{table}", flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 import order_calib as oc
+from benchmarks import tables
 from benchmarks.measure import Record
 from order_calib.cli import data
 from order_calib.fitting.fit import METHODS
@@ -128,3 +130,102 @@ def curves(device: torch.device, logits: Path) -> Iterator[Record]:
                 yield {"method": method, "penalty": penalty} | outputs.run(
                     method=method, penalty=penalty, guard=False
                 )
+
+
+CPU_ONLY = True
+
+# Rahimi et al. (2020) on CIFAR-10 with DenseNet-40: NLL, and ECE in percent as the authors
+# corrected it.
+PAPER = {
+    "raw": (0.42821, 5.50),
+    "temperature": (0.22509, 0.95),
+    "dirichlet": (0.22371, None),
+    "matrix": (0.22240, None),
+    "diag": (0.22551, 0.83),
+    "oi": (0.23097, 1.03),
+    "op": (0.22798, 1.08),
+}
+
+
+def quality_table(records: list[Record]) -> str:
+    def cell(scores: Record | None) -> str:
+        return f"{scores['nll']:.4f} ({scores['ece']:.1%})" if scores else "–"
+
+    names = ("raw", "temperature", "probmetrics", "diag", "oi", "op")
+    rows = [
+        [
+            f"{r['file']}, {tables.shape(r['shape'])}",
+            *(cell(r.get(name)) for name in names),
+            f"**{cell(r['auto'][0])}**",
+            f"{r['auto'][0]['seconds']:.1f} / "
+            + (f"{r['probmetrics']['seconds']:.1f}" if "probmetrics" in r else "–"),
+        ]
+        for r in records
+    ]
+    files = [r for r in records if not r["probabilities"]] or records
+    summary = []
+    for seed in range(len(files[0]["auto"])):
+        full = [r["auto"][seed]["nll"] / r["temperature"]["nll"] for r in files]
+        few = [
+            r["few_rows"][seed]["auto"]["nll"] / r["few_rows"][seed]["temperature"]["nll"]
+            for r in files
+        ]
+        changed = sum(
+            r["auto"][seed]["changed"] + r["few_rows"][seed]["auto"]["changed"] for r in records
+        )
+        figures = [
+            f"{f(ratios):.4f}" for ratios in (full, few) for f in (statistics.geometric_mean, max)
+        ]
+        summary.append([seed, *figures, changed])
+    return (
+        tables.markdown(["File", *names, "auto", "Seconds, auto / probmetrics"], rows)
+        + f"\n\nThe NLL of `auto` over temperature's, on the {len(files)} files of logits:\n\n"
+        + tables.markdown(
+            [
+                "Seed",
+                "Geometric mean",
+                "Worst file",
+                "Mean at 200 rows",
+                "Worst at 200 rows",
+                "Predictions changed",
+            ],
+            summary,
+        )
+    )
+
+
+def paper_table(records: list[Record]) -> str:
+    rows = []
+    for r in records:
+        nll, ece = PAPER.get(r["method"], (None, None))
+        chosen = ", ".join(f"{name} {value}" for name, value in r["settings"].items())
+        theirs = f"{nll:.5f}" if nll else "–", f"{ece:.2f}" if ece else "–"
+        ours = f"{r['brier']:.5f}", f"{r['classwise_ece']:.5f}", r["changed"], chosen
+        rows.append(
+            [r["method"], f"{r['nll']:.5f}", theirs[0], f"{100 * r['ece']:.2f}", theirs[1], *ours]
+        )
+    return tables.markdown(
+        [
+            "Method",
+            "NLL",
+            "Paper",
+            "ECE %",
+            "Paper",
+            "Brier",
+            "Classwise ECE",
+            "Predictions changed",
+            "Chosen",
+        ],
+        rows,
+    )
+
+
+def curves_table(records: list[Record]) -> str:
+    sized = [r for r in records if "percent" in r]
+    methods, percents = (
+        list(dict.fromkeys(r[key] for r in sized)) for key in ("method", "percent")
+    )
+    rows = [
+        [method, *(f"{r['nll']:.4f}" for r in sized if r["method"] == method)] for method in methods
+    ]
+    return tables.markdown(["Test NLL", *(f"{percent} %" for percent in percents)], rows)

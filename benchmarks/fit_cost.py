@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import order_calib as oc
+from benchmarks import tables
 from benchmarks.measure import Record
 from benchmarks.serving import synthetic
 
@@ -47,3 +48,21 @@ def fit_cost(device: torch.device, logits: Path) -> Iterator[Record]:
             1, multiprocessing.get_context("spawn")
         ) as pool:
             yield pool.submit(_fit, *case).result()
+
+
+CPU_ONLY = True
+
+
+def fit_cost_table(records: list[Record]) -> str:
+    return tables.markdown(
+        ["Logits", "Seconds", "MB added", "MB in the process"],
+        [
+            [
+                tables.shape([r["rows"], r["width"]]) + ", streamed" * r["streamed"],
+                r["seconds"],
+                tables.megabytes(r["added_bytes"]),
+                tables.megabytes(r["process_bytes"]),
+            ]
+            for r in records
+        ],
+    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import order_calib as oc
+from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, compiled, forward, peak_bytes, race
 
 STEPS = 50
@@ -117,3 +118,52 @@ def diagonal(device: torch.device, logits: Path) -> Iterator[Record]:
         "forward": race(serving, device),
         "both": race(training, device),
     }
+
+
+def integration_table(records: list[Record]) -> str:
+    return tables.markdown(
+        [
+            "Hidden",
+            "Integrals",
+            "Ours",
+            "UMNN",
+            "zuko",
+            "Our reference",
+            "Forward alone, UMNN",
+            "Peak MB, ours / at 500 steps / UMNN",
+        ],
+        [
+            [
+                (r["hidden"],) * 2,
+                r["count"],
+                tables.time(r["both"]["ours"]),
+                *(tables.times(r["both"], name) for name in ("UMNN", "zuko", "eager")),
+                tables.times(r["forward"], "UMNN"),
+                tables.megabytes(
+                    r["both"]["ours"]["peak_bytes"],
+                    r["peak_bytes_at_ten_times_the_steps"],
+                    r["both"].get("UMNN", {}).get("peak_bytes", 0),
+                ),
+            ]
+            for r in records
+        ],
+    )
+
+
+def diagonal_table(records: list[Record]) -> str:
+    (r,) = records
+    share = r["shape"][0] * r["shape"][1] / r["umnn_elements"]
+    umnn = f"{tables.ratio(r['both'], 'UMNN') * share:.0f}×" if "UMNN" in r["both"] else "–"
+    passes = [("Forward and backward", r["both"], umnn), ("Forward", r["forward"], "–")]
+    return tables.markdown(
+        [tables.shape(r["shape"]), "Ours", "eager", "compiled", "softmax", "UMNN, an element"],
+        [
+            [
+                name,
+                tables.time(t["ours"]),
+                *(tables.times(t, n) for n in ("eager", "compiled", "softmax")),
+                u,
+            ]
+            for name, t, u in passes
+        ],
+    )

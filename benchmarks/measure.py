@@ -12,7 +12,10 @@ from torch import Tensor
 Call = Callable[[], Any]
 Record = dict[str, Any]
 
-ROUNDS = 7
+ROUNDS = 11
+# A race is steady when every call's interquartile range is at most this share of its median.
+STEADY_SPREAD = 0.1
+_ATTEMPTS = 4
 # Each contender's turn in a round lasts at least this long.
 _TURN_SECONDS = 0.03
 
@@ -41,29 +44,38 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events), default=0)
 
 
+def _summary(times: Sequence[float]) -> Record:
+    low, median, high = statistics.quantiles(times, n=4)
+    return {"seconds": float(f"{median:.4g}"), "spread": round((high - low) / median, 3)}
+
+
+def worst_spread(timings: Record) -> float:
+    return max(timing["spread"] for timing in timings.values())
+
+
 def race(calls: Mapping[str, Call], device: torch.device, rounds: int = ROUNDS) -> Record:
     """Each call's median seconds, interquartile range as a share of that, and peak memory.
 
-    The calls take turns, so that a noisy moment slows them all.
+    The calls take turns, so that a noisy moment slows them all. A race that is not steady is run
+    again, and the steadiest attempt counts, whoever it favours.
     """
     repeats = {}
     for name, call in calls.items():
         call()
         repeats[name] = max(1, round(_TURN_SECONDS / _seconds(call, 2, device)))
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _, (name, call) in itertools.product(range(rounds), calls.items()):
-        call()  # the caches and the heap are now as this call leaves them
-        samples[name].append(_seconds(call, repeats[name], device))
-
-    results = {}
-    for name, times in samples.items():
-        low, median, high = statistics.quantiles(times, n=4)
-        results[name] = {
-            "seconds": float(f"{median:.4g}"),
-            "spread": round((high - low) / median, 3),
-            "peak_bytes": peak_bytes(calls[name], device),
-        }
-    return results
+    attempts = []
+    for _ in range(_ATTEMPTS):
+        samples: dict[str, list[float]] = {name: [] for name in calls}
+        for _, (name, call) in itertools.product(range(rounds), calls.items()):
+            call()  # the caches and the heap are now as this call leaves them
+            samples[name].append(_seconds(call, repeats[name], device))
+        attempts.append({name: _summary(times) for name, times in samples.items()})
+        if worst_spread(attempts[-1]) <= STEADY_SPREAD:
+            break
+    return {
+        name: timing | {"peak_bytes": peak_bytes(calls[name], device)}
+        for name, timing in min(attempts, key=worst_spread).items()
+    }
 
 
 def forward(function: Callable[..., Tensor], *inputs: Tensor) -> Call:

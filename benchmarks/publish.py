@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import order_calib as oc
-from benchmarks import calibration, tables
+from benchmarks import calibration, sections
 from benchmarks.measure import Record
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,7 +24,7 @@ def table(name: str, results: dict[str, Record]) -> str:
         return "\n\n".join(
             dict.fromkeys(line.format(**s["machine"] | threads) for s in results.values())
         )
-    return getattr(tables, name)(results[name]["records"])
+    return sections.find()[name].table(results[name]["records"])
 
 
 def with_tables(text: str, results: dict[str, Record]) -> str:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 import order_calib as oc
+from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, compiled, forward, race
 from order_calib import backends
 
@@ -136,10 +139,56 @@ def scaling(device: torch.device, logits: Path) -> Iterator[Record]:
         times = race({"small": call(small), "large": call(large)}, device, rounds=5)
         yield {"group": "size", "small": small, "large": large, "both": times}
 
-    threads = torch.get_num_threads()
+    threads = os.cpu_count() or 1
     for shape in HEADLINE if device.type == "cpu" and threads > 1 else []:
         step = call(shape)
         calls = {
             str(n): lambda n=n, step=step: (torch.set_num_threads(n), step()) for n in (1, threads)
         }
         yield {"group": "threads", "shape": shape, "both": race(calls, device, rounds=21)}
+
+
+def case_name(record: Record) -> str:
+    usual = {"dim": -1, "dtype": "float32", "values": "random", "op": "order_preserving"}
+    unusual = [
+        f"dim={record[k]}" if k == "dim" else record[k] for k, v in usual.items() if record[k] != v
+    ]
+    return ", ".join([tables.shape(record["shape"]), *unusual])
+
+
+def sweep_table(records: list[Record]) -> str:
+    others = ("eager", "compiled", "numpy.argsort", "copy")
+    return tables.markdown(
+        ["Case", "Ours", *others, "Forward alone", "Peak MB, ours / eager"],
+        [
+            [
+                case_name(r),
+                tables.time(r["both"]["ours"]),
+                *(tables.times(r["both"], name) for name in others),
+                tables.times(r["forward"], "eager", "compiled"),
+                tables.megabytes(*(r["both"][name]["peak_bytes"] for name in ("ours", "eager"))),
+            ]
+            for r in records
+        ],
+    )
+
+
+def headline_table(records: list[Record]) -> str:
+    mean = statistics.geometric_mean(tables.ratio(r["both"], "eager", "compiled") for r in records)
+    return f"{sweep_table(records)}\n\nGeometric mean against the faster baseline: {mean:.1f}×."
+
+
+def scaling_table(records: list[Record]) -> str:
+    rows = []
+    for r in records:
+        first, second = r["both"].values()
+        name = (
+            f"{tables.shape(r['small'])} to {tables.shape(r['large'])}"
+            if "small" in r
+            else f"{tables.shape(r['shape'])}, {' to '.join(r['both'])} threads"
+        )
+        time, memory = (second[key] / first[key] for key in ("seconds", "peak_bytes"))
+        rows.append(
+            [name, f"{time:.1f}×" if "small" in r else f"{1 / time:.2f}× faster", f"{memory:.1f}×"]
+        )
+    return tables.markdown(["Change", "Time", "Peak memory"], rows)

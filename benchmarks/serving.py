@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import order_calib as oc
+from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, forward, race
 from benchmarks.rows import lean_formula
 from order_calib import backends
@@ -59,3 +60,37 @@ def calibrator(device: torch.device, logits: Path) -> Iterator[Record]:
         times = race({"ours": forward(fitted, batch)}, device)
         yield {"rows": rows, "weights": fitted.report.weights, "forward": times}
     torch.set_num_threads(threads)
+
+
+def heads_table(records: list[Record]) -> str:
+    return tables.markdown(
+        [
+            "Shape",
+            "Forward",
+            "As a multiple of softmax's time",
+            "Forward and backward",
+            "Full sort, eager",
+        ],
+        [
+            [
+                tables.shape(r["shape"]),
+                tables.time(r["forward"]["ours"]),
+                f"{1 / tables.ratio(r['forward'], 'softmax'):.2f}",
+                tables.time(r["both"]["ours"]),
+                tables.times(r["both"], "eager"),
+            ]
+            for r in records
+        ],
+    )
+
+
+def calibrator_table(records: list[Record]) -> str:
+    return tables.markdown(
+        ["Rows a call", *(str(r["rows"]) for r in records)],
+        [
+            [
+                "µs a row",
+                *(f"{r['forward']['ours']['seconds'] / r['rows'] * 1e6:.1f}" for r in records),
+            ]
+        ],
+    )
