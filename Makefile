@@ -6,8 +6,8 @@ PYTEST := $(BIN)/python -m pytest -q
 KERNEL_TESTS := tests/ops tests/nn
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-OWN_TARGETS := demo test build lint format sanitize emulator emulate registers harden install-test \
-	torch-versions bench publish
+OWN_TARGETS := demo test build lint format sanitize emulator emulate cost registers harden \
+	install-test torch-versions bench publish
 .PHONY: $(OWN_TARGETS) gpu clean
 $(OWN_TARGETS): export PATH := $(BIN):$(PATH)
 
@@ -15,7 +15,9 @@ demo: build
 	$(BIN)/python examples/demo.py $(LOGITS)
 
 test: build lint emulator
-	$(PYTEST) $(KERNEL_TESTS) tests/emulator/check_faults.py --kernels build/emulator --quick --cases 30
+	$(PYTEST) tests/emulator/check_faults.py tests/emulator/check_instructions.py --kernels build/emulator
+	$(PYTEST) $(KERNEL_TESTS) --kernels build/emulator --quick --cases 30
+	$(BIN)/python -m tools.cost
 	$(PYTEST)
 
 build: build/native.stamp
@@ -31,28 +33,27 @@ format: .venv/stamp
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-# $(call variant,NAME,OPTIONS) builds another copy of the native module in build/NAME.
-variant = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-	-DPython_EXECUTABLE=$(BIN)/python -DOC_WERROR=ON $(2) \
+# $(call cmake_build,NAME,OPTIONS,TARGET) builds in build/NAME, without installing.
+cmake_build = $(BIN)/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	-DPython_EXECUTABLE=$(BIN)/python $(2) \
 	-DOC_PYBIND11="$$($(BIN)/python -c 'import pybind11; print(pybind11.get_include())')" \
-	&& $(BIN)/cmake --build build/$(1)
+	&& $(BIN)/cmake --build build/$(1) --target $(3)
 
 # Python is not instrumented, so the runtime is preloaded, with libstdc++ for exceptions.
-SANITIZED = ASAN_OPTIONS=detect_leaks=0 \
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(PYTEST) --capture=sys $(KERNEL_TESTS)
-
 sanitize: build
-	$(call variant,sanitize,-DOC_SANITIZE=ON -DOC_CUDA=OFF)
-	$(SANITIZED) --kernels build/sanitize --cases 3000
+	$(call cmake_build,sanitize,-DOC_SANITIZE=ON -DOC_CUDA=OFF -DOC_WERROR=ON,all)
+	ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(PYTEST) --capture=sys $(KERNEL_TESTS) --kernels build/sanitize --cases 3000
 
 emulator: .venv/stamp
-	$(call variant,emulator,-DOC_EMULATOR=ON)
+	$(call cmake_build,native,-DOC_DEVELOP=ON -DOC_CUDA=ON $(CMAKE_ARGS),emulator)
 
 emulate: build emulator
 	$(PYTEST) $(KERNEL_TESTS) tests/emulator/check_*.py --kernels build/emulator --cases 1000
-	$(call variant,emulator-sanitize,-DOC_EMULATOR=ON -DOC_SANITIZE=ON)
-	$(SANITIZED) --kernels build/emulator-sanitize --quick
+
+cost: emulator
+	$(BIN)/python -m tools.cost $(CASES)
 
 registers:
 	$(PYTHON) tools/registers.py
@@ -86,6 +87,6 @@ clean:
 
 build/native.stamp: .venv/stamp $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt $(wildcard cmake/*) \
 		setup.py pyproject.toml
-	ORDER_CALIB_BUILD_DIR=build/native \
+	ORDER_CALIB_BUILD_DIR=build/native CMAKE_ARGS="-DOC_DEVELOP=ON $(CMAKE_ARGS)" \
 		$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	mkdir -p build && touch $@

@@ -1,12 +1,10 @@
-import importlib.machinery
-import importlib.util
 import itertools
-from pathlib import Path
 
 import pytest
 import torch
 
 from order_calib import backends
+from tests.emulator import harness
 
 
 def pytest_addoption(parser):
@@ -17,21 +15,41 @@ def pytest_addoption(parser):
 
 
 def load_backends(folder):
-    (path,) = Path(folder).glob(f"_native{importlib.machinery.EXTENSION_SUFFIXES[0]}")
-    spec = importlib.util.spec_from_file_location(f"{path.parent.name}._native", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    # A module with no CPU kernels holds the CUDA ones, built for the emulator.
-    found = module.cpu_backends() or [("emulator", module.cuda_kernels())]
-    return [backends.Backend(*named) for named in found]
+    """The CPU backends of the module in a build folder. One that has none is the emulator's."""
+    module = harness.load_module(folder)
+    found = [backends.Backend(*named) for named in module.cpu_backends()]
+    return found or [harness.Emulator(module).backend]
 
 
 def pytest_configure(config):
     folder, name = config.getoption("--kernels"), config.getoption("--backend")
+    config.backends, config.absence = [], folder and harness.absence(folder)
+    if config.absence:
+        return
     found = load_backends(folder) if folder else backends.available()
     config.backends = [b for b in found if name in (None, b.name)]
     if not config.backends:
         raise pytest.UsageError(f"No backend is named {name}.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.config.absence:
+        cannot_emulate(item.config.absence)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if harness.UNSUPPORTED in str(error):
+            cannot_emulate(str(error))
+        raise
+
+
+def cannot_emulate(reason):
+    (pytest.fail if harness.required() else pytest.skip)(reason)
 
 
 def pytest_generate_tests(metafunc):

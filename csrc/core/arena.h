@@ -8,19 +8,25 @@ namespace oc {
 // so one piece of code both sizes the scratch and lays it out.
 class Arena {
  public:
-  OC_INLINE explicit Arena(void* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
+  OC_INLINE explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
 
   template <class T>
   OC_INLINE T* take(size_t count) {
-    const uintptr_t start = base_ + used_;
+    const size_t start = used_;
     used_ += (count * sizeof(T) + 63) / 64 * 64;
-    return reinterpret_cast<T*>(start);
+#ifdef __CUDA_ARCH__
+    // Through an integer, nvcc would lose sight of the address space and use slower generic loads.
+    return reinterpret_cast<T*>(base_ + start);
+#else
+    // The base may be null, and C++ allows no arithmetic on that pointer.
+    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base_) + start);
+#endif
   }
 
   OC_INLINE size_t used() const { return used_; }
 
  private:
-  uintptr_t base_;
+  char* base_;
   size_t used_ = 0;
 };
 

@@ -35,11 +35,13 @@ MUTATIONS = [
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mutant")
-    for part in ("csrc", "tests/emulator"):
+    for part in ("cmake", "csrc", "tests/emulator"):
         shutil.copytree(ROOT / part, folder / part)
     shutil.copy(ROOT / "CMakeLists.txt", folder)
     options = [
-        "-DOC_EMULATOR=ON",
+        "-DOC_DEVELOP=ON",
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_CUDA_ARCHITECTURES=90-virtual",
         f"-DOC_PYBIND11={pybind11.get_include()}",
         f"-DPython_EXECUTABLE={sys.executable}",
     ]
@@ -58,7 +60,7 @@ def test_a_mutation_is_caught(copy, name, old, new, tests):
     assert text.count(old) == 1
     source.write_text(text.replace(old, new))
     try:
-        subprocess.run(["cmake", "--build", copy / "build"], check=True)
+        subprocess.run(["cmake", "--build", copy / "build", "--target", "emulator"], check=True)
     finally:
         source.write_text(text)
     command = [
@@ -68,7 +70,7 @@ def test_a_mutation_is_caught(copy, name, old, new, tests):
         "-x",
         "-p",
         "no:cacheprovider",
-        f"--kernels={copy / 'build'}",
+        f"--kernels={copy / 'build' / 'emulator'}",
     ]
     done = subprocess.run([*command, f"tests/ops/{tests}"], cwd=ROOT, capture_output=True)
-    assert done.returncode == pytest.ExitCode.TESTS_FAILED or done.returncode < 0
+    assert done.returncode == pytest.ExitCode.TESTS_FAILED

@@ -1,0 +1,1 @@
+"""Counts what the CUDA kernels execute. `make cost` runs it."""

@@ -1,0 +1,30 @@
+import torch
+
+import order_calib as oc
+from tools.cost.workloads import Case
+
+
+def op(rows: int, width: int, budget: float) -> Case:
+    def call() -> torch.Tensor:
+        x, m = 3 * torch.randn(rows, width), torch.rand(rows, width) + 0.5
+        return oc.order_preserving(x.requires_grad_(), m.requires_grad_())
+
+    return Case(f"op-{width}", rows * width, budget, call)
+
+
+def head() -> torch.Tensor:
+    return oc.nn.OrderInvariant(50257, head=32)((3 * torch.randn(2, 50257)).requires_grad_())
+
+
+CASES = [
+    op(2048, 2, 0.82),
+    op(1024, 10, 0.49),
+    op(512, 17, 0.81),
+    op(256, 100, 0.71),
+    op(128, 129, 1.04),
+    op(16, 257, 1.16),
+    op(16, 1000, 0.87),
+    op(4, 4096, 0.98),
+    op(2, 50257, 1.90),
+    Case("head-50257", 2 * 50257, 0.14, head),
+]
