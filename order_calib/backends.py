@@ -41,8 +41,9 @@ class Backend:
 
 def _run_with_scratch(run: Callable[..., int], device: torch.device, size: int, *args: Any) -> None:
     # Freeing this while a GPU still works on it is safe: it belongs to the same stream.
-    scratch = torch.empty(size, dtype=torch.uint8, device=device)
-    run(*args, scratch.data_ptr(), size)
+    while size:  # a kernel of several steps may learn of their needs one by one
+        scratch = torch.empty(size, dtype=torch.uint8, device=device)
+        size = run(*args, scratch.data_ptr(), size)
 
 
 REFERENCE = Backend("reference")

@@ -58,12 +58,13 @@ struct View : Array {
 };
 
 OC_ENUM(RowKernel,
-        kSort,                    // x -> out, order
-        kSortBackward,            // grad, order -> out
-        kCumsumUnsort,            // x (sorted), order, m -> out
-        kCumsumUnsortBackward,    // grad, x (sorted), order, m -> out?, grad_m?
-        kOrderPreserving,         // x, m -> out, order?
-        kOrderPreservingBackward  // grad, x, order, m -> out?, grad_m?
+        kSort,                      // x -> out, order
+        kSortBackward,              // grad, order -> out
+        kCumsumUnsort,              // x (sorted), order, m -> out
+        kCumsumUnsortBackward,      // grad, x (sorted), order, m -> out?, grad_m?
+        kOrderPreserving,           // x, m -> out, order?
+        kOrderPreservingPresorted,  // x, order, m -> out
+        kOrderPreservingBackward    // grad, x, order, m -> out?, grad_m?
 )
 
 enum class Direction { kForward, kBackward };
@@ -72,11 +73,15 @@ struct Formula {
   bool square;    // the gate is d * d, not d
   bool softplus;  // slopes are softplus(m), not max(m, 0)
   bool bottom;    // the offset goes to the smallest finite logit
+  // A module's masks and offset: see core/module.h. It comes with the fused kernels alone, on dense
+  // rows with classes last, a row of m each, the "abs" gate and the top anchor.
+  bool module;
+  bool zero_top;  // a module's largest result is 0, not the largest logit
 };
 
 // `out` is the result of a forward kernel and the gradient for x of a backward one. `order` is
-// int64, except between the two fused kernels: there it is a dense buffer of the narrowest type
-// that holds an index, in a layout that belongs to the backend.
+// int64, or narrow: a dense buffer of the narrowest type that holds an index, in a layout that
+// belongs to the backend. The fused kernels take it narrow, and kSort and its backward either way.
 struct RowArgs {
   RowKernel kernel;
   int64_t outer, inner;
@@ -86,11 +91,13 @@ struct RowArgs {
   Formula formula;
   View x, m, order, grad, out, grad_m;
   OC_FIELDS(kernel, outer, inner, width, classes_last, shared_m, formula.square, formula.softplus,
-            formula.bottom, x, m, order, grad, out, grad_m)
+            formula.bottom, formula.module, formula.zero_top, x, m, order, grad, out, grad_m)
 
   OC_INLINE int64_t rows() const { return outer * inner; }
 
   OC_INLINE bool fused() const { return kernel >= RowKernel::kOrderPreserving; }
+
+  OC_INLINE bool narrow_order() const { return order.dtype != DType::kInt64; }
 
   OC_INLINE bool sorts() const {
     return kernel == RowKernel::kSort || kernel == RowKernel::kOrderPreserving;

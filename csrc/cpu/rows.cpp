@@ -1,5 +1,6 @@
-// The six row kernels, put together from the sort, the walk and the slab moves.
+// The row kernels, put together from the sort, the walk and the slab moves.
 #include "core/entry.h"
+#include "cpu/module.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
 #include "cpu/slab.h"
@@ -37,7 +38,7 @@ class Worker {
       if (args_.kernel == RowKernel::kSort) {
         sort();
         slabs_.write(args_.out, y_);
-        slabs_.write(args_.order, order_);
+        write_order();
       } else if (args_.kernel == RowKernel::kSortBackward) {
         slabs_.read(args_.grad, y_);
         read_order();
@@ -72,8 +73,13 @@ class Worker {
     slabs_.pad_order(order_);
   }
 
+  void write_order() {
+    if (args_.narrow_order()) return slabs_.template transfer_saved_order<true>(order_);
+    slabs_.write(args_.order, order_);
+  }
+
   void read_order() {
-    if (args_.fused()) return slabs_.template transfer_saved_order<false>(order_);
+    if (args_.narrow_order()) return slabs_.template transfer_saved_order<false>(order_);
     slabs_.read(args_.order, order_);
     slabs_.bound_order(order_, y_);
   }
@@ -115,7 +121,7 @@ class Worker {
 
   void unsort(const T* by_rank, Lanes spoiled) {
     // An order from outside may leave classes out, and they must not show stale scratch.
-    if (!args_.fused()) slabs_.fill(by_class_, kNaN<T>);
+    if (!args_.fused() && !args_.narrow_order()) slabs_.fill(by_class_, kNaN<T>);
     slabs_.scatter(by_rank, order_, by_class_, slabs_.ahead(args_.out));
     write_out(by_class_, spoiled);
   }
@@ -127,10 +133,15 @@ class Worker {
   }
 
   void forward() {
-    args_.fused() ? sort() : read_sorted();
-    if (args_.fused() && args_.order.data) slabs_.template transfer_saved_order<true>(order_);
+    args_.sorts() ? sort() : read_sorted();
+    if (args_.sorts() && args_.order.data) write_order();
     to_walk_order();
-    unsort(y_, walk_forward<L>(args_.formula, slabs_.size(), y_, m_, slabs_.ahead(args_.x)));
+    const Formula f = args_.formula;
+    T* const walked = f.module ? by_rank_ : y_;
+    if (f.module) before_walk<L>(f, slabs_.size(), y_, walked, m_);
+    const Lanes spoiled = walk_forward<L>(f, slabs_.size(), walked, m_, slabs_.ahead(args_.x));
+    if (f.module) after_walk<L>(f, slabs_.size(), y_, walked);
+    unsort(walked, spoiled);
   }
 
   void backward() {
@@ -139,9 +150,15 @@ class Worker {
     slabs_.read(args_.grad, by_class_);
     slabs_.gather(by_class_, order_, by_rank_, slabs_.ahead(args_.grad_m));
 
+    const Formula f = args_.formula;
     T* const grad_m = by_class_;
-    const Lanes spoiled = walk_backward<L>(args_.formula, slabs_.size(), y_, m_, by_rank_, grad_m,
+    if (f.module) {
+      before_walk<L>(f, slabs_.size(), y_, y_, m_);
+      before_walk_backward<L>(f, slabs_.size(), y_, by_rank_);
+    }
+    const Lanes spoiled = walk_backward<L>(f, slabs_.size(), y_, m_, by_rank_, grad_m,
                                            slabs_.ahead(args_.x), slabs_.ahead(args_.m));
+    if (f.module) after_walk_backward<L>(f, by_rank_, grad_m);
     if (args_.grad_m.data) {
       if (any(spoiled)) slabs_.fill_rows(grad_m, spoiled, 0);
       write_grad_m(grad_m);

@@ -29,9 +29,14 @@ class Dense(nn.Linear):
     """A linear layer that computes in the type of its input, whatever its own type or autocast."""
 
     def forward(self, input: Tensor) -> Tensor:
-        checks.check_same_device("the module", self.weight, "its input", input)
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        dtype = input.dtype
+        checks.check_same_device("the module", weight, "its input", input)
+        if weight.dtype != dtype or bias.dtype != dtype:
+            weight, bias = weight.to(dtype), bias.to(dtype)
         with without_autocast(input):
-            return functional.linear(input, self.weight.to(input.dtype), self.bias.to(input.dtype))
+            return functional.linear(input, weight, bias)
 
 
 def mlp(

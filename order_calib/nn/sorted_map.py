@@ -1,20 +1,15 @@
 """What every module shares that scales the gaps of a sorted row."""
 
-import math
-
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from order_calib import checks
-from order_calib.ops.cumsum_unsort import cumsum_unsort
+from order_calib.ops.map_head import map_head
+from order_calib.ops.map_rows import map_rows
 from order_calib.ops.sort import sort
-from order_calib.ops.tail import tail
 from order_calib.ops.top import top
-from order_calib.reference.weak_order import MARGIN, MASK_LEVEL, just_under
+from order_calib.reference.modules import UNIT_SLOPE, restore_masks, without_masks
 
-# Where softplus is 1.
-UNIT_SLOPE = math.log(math.e - 1)
+__all__ = ["UNIT_SLOPE", "SortedMap", "restore_masks", "useful_head", "without_masks"]
 
 
 def useful_head(head: int | None, num_classes: int) -> int | None:
@@ -45,44 +40,29 @@ class SortedMap(nn.Module):
         dim = checks.check_rows("x", x, self.dim)
         checks.check_classes(x, dim, self.num_classes)
         checks.check_module(self, x)
-        x = x.movedim(dim, -1)
+        if dim == x.ndim - 1:
+            return self.map(x.contiguous()).contiguous()
+        return self.map(x.movedim(dim, -1).contiguous()).movedim(-1, dim).contiguous()
+
+    def map(self, x: Tensor) -> Tensor:
+        """The results for checked rows, with classes last."""
         if self.head is None:
             values, indices = sort(x)
-            out = self._walk(x, values, indices, self.slopes(x, values, indices))
         else:
             indices = top(x, self.head)
             values = x.gather(-1, indices).to(checks.result_type(x))
-            slopes = self.slopes(x, values, indices)
-            in_place = torch.arange(self.head, device=x.device).expand_as(indices)
-            heights = self._walk(values, values, in_place, slopes)
-            out = tail(x, indices, heights, slopes[..., -1:], values[..., -1:])
-        return out.movedim(-1, dim).contiguous()
+        return self.write(x, self.slopes(x, values, indices), indices, softplus=False)
 
-    def _walk(self, x: Tensor, values: Tensor, indices: Tensor, slopes: Tensor) -> Tensor:
-        first = values[..., :1]
-        offset = torch.full_like(first, -MARGIN) if self.zero_top else first
-        m = torch.cat([slopes[..., :-1], offset], -1)
-        out = cumsum_unsort(functional.threshold(values, MASK_LEVEL, -math.inf), indices, m)
-        if self.zero_top:
-            out = torch.where((x == first) & (out == offset), 0.0, out)
-        return restore_masks(out, x)
+    def write(self, x: Tensor, m: Tensor, order: Tensor | None, *, softplus: bool) -> Tensor:
+        """Scales the gaps of `x` by `m`. The arguments are those of `map_rows` or `map_head`."""
+        # The kernels trust these two, and a hook or a replaced network may have changed them.
+        shape, dtype = x.shape if order is None else order.shape, checks.result_type(x)
+        if m.shape != shape or m.dtype != dtype:
+            m = m.to(dtype).expand(shape)
+        checks.check_same_device("the module", m, "its input", x)
+        if order is None or self.head is None:
+            return map_rows(x, m, order, softplus=softplus, zero_top=self.zero_top)
+        return map_head(x, m, order, softplus=softplus, zero_top=self.zero_top)
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, dim={self.dim}, head={self.head}"
-
-
-def restore_masks(out: Tensor, x: Tensor) -> Tensor:
-    """Makes the finite masks of `x`, which are -inf in `out`, finite again, with probability 0.
-
-    People choose a finite mask so that `0 * mask` is not NaN.
-    """
-    lowest = out.detach().nan_to_num(neginf=torch.finfo(out.dtype).max).amin(-1, keepdim=True)
-    return torch.maximum(out, torch.minimum(x.detach(), just_under(lowest) - 1024))
-
-
-def without_masks(logits: Tensor) -> Tensor:
-    """What a network sees of a row: bounded, with the lowest other logit in place of each mask."""
-    live = logits > MASK_LEVEL
-    bounded = logits.clamp(max=-MASK_LEVEL)
-    lowest = torch.where(live, bounded, -MASK_LEVEL).amin(-1, keepdim=True)
-    return torch.where(live, bounded, lowest)

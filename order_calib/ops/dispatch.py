@@ -79,6 +79,36 @@ class Op(abc.ABC):
         self.registered, self.registered_backward = _register(self)
 
 
+class PassingOp(Op):
+    """An op of one input that also hands that input on, to a later op.
+
+    Its backward pass then adds to the gradient that the later op made, in place. That saves a pass
+    over the rows, and two if its own gradient is nearly all zeros.
+    """
+
+    @abc.abstractmethod
+    def add_gradient(
+        self, backend: Backend | None, total: Tensor, grad: Tensor, saved: Tensors, options: Options
+    ) -> None:
+        """`total` is contiguous, with the type and shape of the input."""
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        total = saved[0].new_zeros(saved[0].shape)
+        self.add_gradient(backend, total, grad, saved, options)
+        return (total,)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.apply_passing = _make_passing_function(self)
+
+
 # The two routes that are not a backend's kernels.
 _REGISTERED, _REFERENCE = "registered", "reference"
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -96,6 +126,13 @@ def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
             if t is not None and t.requires_grad:
                 return op.apply((route, options), *inputs)
     return op.forward(route, inputs, options, False)
+
+
+def dispatch_passing(op: PassingOp, x: Tensor, options: Options) -> Tensors:
+    """`x`, which exactly one op may then use, followed by the results of `op`."""
+    if x.requires_grad and torch.is_grad_enabled() and not isinstance(route := _route((x,)), str):
+        return op.apply_passing((route, options), x)
+    return x, *dispatch(op, (x,), options)
 
 
 def _route(tensors: Tensors) -> Backend | str:
@@ -143,16 +180,17 @@ def _spread(found: Tensors, wanted: Sequence[bool]) -> list[Tensor | None]:
     return [next(remaining) if want else None for want in wanted]
 
 
-def _backward(op: Op, ctx: Any, grad: Tensor | None, wanted: Sequence[bool]) -> Gradients:
+def _backward(
+    op: Op, saved: Tensors, options: Options, grad: Tensor | None, wanted: Sequence[bool]
+) -> Gradients:
     if grad is None:
         return [None] * len(wanted)
-    saved = ctx.saved_tensors
     route = _REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
     if not isinstance(route, str):
-        return op.backward(route, grad, saved, ctx.options, wanted)
+        return op.backward(route, grad, saved, options, wanted)
     if route == _REFERENCE:
-        return op.reference_backward(grad, saved, ctx.options, wanted)
-    return _spread(op.registered_backward(grad, list(saved), list(wanted), *ctx.options), wanted)
+        return op.reference_backward(grad, saved, options, wanted)
+    return _spread(op.registered_backward(grad, list(saved), list(wanted), *options), wanted)
 
 
 def _remember(op: Op, ctx: Any, inputs: Tensors, options: Options, outputs: Tensors) -> None:
@@ -170,8 +208,37 @@ def _make_function(op: Op) -> Any:
         return tuple(outputs[: op.results])
 
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> Gradients:
-        return (None, *_backward(op, ctx, grad, ctx.needs_input_grad[1:]))
+        return (
+            None,
+            *_backward(op, ctx.saved_tensors, ctx.options, grad, ctx.needs_input_grad[1:]),
+        )
 
+    return _function(op, forward, backward)
+
+
+def _make_passing_function(op: PassingOp) -> Any:
+    def forward(ctx: Any, call: tuple[Backend, Options], x: Tensor) -> Tensors:
+        backend, options = call
+        outputs = op.forward(backend, (x,), options, True)
+        _remember(op, ctx, (x,), options, outputs)
+        return x, *outputs[: op.results]
+
+    def backward(ctx: Any, total: Tensor | None, grad: Tensor | None, *_: None) -> Gradients:
+        if grad is None:
+            return None, total
+        saved = ctx.saved_tensors
+        if total is not None and total.is_contiguous() and not torch.is_grad_enabled():
+            route = _route((grad, total, *saved))
+            if not isinstance(route, str):
+                op.add_gradient(route, total, grad, saved, ctx.options)
+                return None, total
+        (own,) = _backward(op, saved, ctx.options, grad, (True,))
+        return None, own if total is None or own is None else total + own
+
+    return _function(op, forward, backward)
+
+
+def _function(op: Op, forward: Callable[..., Tensors], backward: Callable[..., Gradients]) -> Any:
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return torch_private.bare_apply(type(type(op).__name__, (torch.autograd.Function,), methods))
 
@@ -207,7 +274,9 @@ def _register(op: Op) -> tuple[Any, Any]:
         _remember(op, ctx, inputs[:count], inputs[count:], output)
 
     def differentiate(ctx: Any, grads: Gradients) -> Gradients:
-        found = _backward(op, ctx, grads[0], ctx.needs_input_grad[:count])
+        found = _backward(
+            op, ctx.saved_tensors, ctx.options, grads[0], ctx.needs_input_grad[:count]
+        )
         return (*found, *[None] * len(ctx.options))
 
     forward.register_autograd(differentiate, setup_context=setup_context)

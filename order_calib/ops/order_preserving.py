@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from order_calib import checks, reference
@@ -33,6 +32,7 @@ def order_preserving(
         activation: "softplus" to pass the slopes through it first.
         anchor: Whether the "top" or the "bottom" finite logit takes the offset.
 
+    >>> import torch
     >>> order_preserving(torch.tensor([1.0, 4.0, 2.0]), torch.tensor([2.0, 3.0, 10.0]))
     tensor([ 3., 10.,  6.])
     """
@@ -56,7 +56,7 @@ class OrderPreserving(Op):
     ) -> Tensors:
         x, m = inputs
         out = fresh(x, checks.result_type(x))
-        order = fresh(x, _index_type(x.shape[options[0]])) if training else None
+        order = fresh(x, rows.order_type(x.shape[options[0]])) if training else None
         rows.launch(backend, "order_preserving", options, x=x, m=m, order=order, out=out)
         return (out,) if order is None else (out, order)
 
@@ -76,11 +76,6 @@ class OrderPreserving(Op):
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
         return (reference.order_preserving(*inputs, **rows.unpack_options(options)),)
-
-
-def _index_type(width: int) -> torch.dtype:
-    """The narrowest type that holds any class."""
-    return torch.uint8 if width <= 2**8 else torch.uint16 if width <= 2**16 else torch.int32
 
 
 ORDER_PRESERVING = OrderPreserving()

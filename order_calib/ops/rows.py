@@ -31,6 +31,11 @@ def unpack_options(options: Options) -> dict[str, Any]:
     }
 
 
+def order_type(width: int) -> torch.dtype:
+    """The narrowest type that holds any class."""
+    return torch.uint8 if width <= 2**8 else torch.uint16 if width <= 2**16 else torch.int32
+
+
 @functools.lru_cache(maxsize=256)
 def split_shape(shape: torch.Size, dim: int) -> tuple[int, int, int]:
     return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 MASK_LEVEL = -65504.0
+MASK_DEPTH = 1024
 MARGIN = 2.0**-20
 
 
@@ -14,7 +15,7 @@ def just_under(v: Tensor) -> Tensor:
 
 def mask_ceiling(lowest_result: Tensor, highest_result: Tensor) -> Tensor:
     """The highest result that a mask may have: under every other one, with probability 0."""
-    return torch.minimum(lowest_result, highest_result - 1024)
+    return torch.minimum(lowest_result, highest_result - MASK_DEPTH)
 
 
 def with_gradient_of(smooth: Tensor, value: Tensor) -> Tensor:

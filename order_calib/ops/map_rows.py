@@ -1,0 +1,107 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from order_calib.backends import Backend
+from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.ops.rows import order_type
+from order_calib.reference import modules
+
+
+def map_rows(
+    x: Tensor, m: Tensor, order: Tensor | None = None, *, softplus: bool, zero_top: bool
+) -> Tensor:
+    """`order_preserving` as a module needs it: with finite masks, and the row's own offset.
+
+    Args:
+        x: Logits, with classes last.
+        m: The slope below each rank, in the shape of `x` and the type that it is computed in. The
+            last is not read.
+        order: What `features` or `sort` gave for the whole row, which may save a second sort.
+        softplus: Whether `m` goes through a softplus that is 1 at zero.
+        zero_top: Whether the largest result is 0, with a margin over the next. Otherwise it is the
+            largest logit.
+    """
+    inputs: Sequence[Any] = x, m, order
+    return dispatch(MAP_ROWS, inputs, (softplus, zero_top))[0]
+
+
+class MapRows(Op):
+    name = "map_rows"
+    input_schema = "Tensor x, Tensor m, Tensor? order"
+    option_schema = "bool softplus, bool zero_top"
+
+    def forward(
+        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+    ) -> Tensors:
+        x, m, order = inputs
+        out = fresh(m)
+        if _is_narrow(order):
+            _launch(backend, "order_preserving_presorted", options, x=x, m=m, order=order, out=out)
+            return (out,)
+        found = fresh(x, order_type(x.shape[-1])) if training else None
+        _launch(backend, "order_preserving", options, x=x, m=m, order=found, out=out)
+        return (out,) if found is None else (out, found)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return (*inputs[:2], *outputs[1:], inputs[2])[:3]
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        x, m, order = saved
+        grad_x, grad_m = fresh(x) if wanted[0] else None, fresh(m) if wanted[1] else None
+        _launch(
+            backend,
+            "order_preserving_backward",
+            options,
+            x=x,
+            m=m,
+            order=order,
+            grad=grad,
+            out=grad_x,
+            grad_m=grad_m,
+        )
+        return grad_x, grad_m, None
+
+    def reference(self, inputs: Tensors, options: Options) -> Tensors:
+        x, m, order = inputs
+        return (modules.map_rows(x, m, None if _is_narrow(order) else order, *options),)
+
+
+def _is_narrow(order: Tensor | None) -> bool:
+    """Whether this is the kernels' own order. They read no other, and the reference cannot."""
+    return order is not None and order.dtype != torch.int64
+
+
+def _launch(
+    backend: Backend | None, kernel: str, options: Options, x: Tensor, **others: Tensor | None
+) -> None:
+    if backend is None or not x.numel():
+        return
+    width, (softplus, zero_top) = x.shape[-1], options
+    views = {name: (t.contiguous(), width, 1, 1) for name, t in others.items() if t is not None}
+    backend.launch(
+        "rows",
+        x.device,
+        kernel=kernel,
+        outer=x.numel() // width,
+        inner=1,
+        width=width,
+        classes_last=True,
+        module=True,
+        softplus=softplus,
+        zero_top=zero_top,
+        x=(x.contiguous(), width, 1, 1),
+        **views,
+    )
+
+
+MAP_ROWS = MapRows()
