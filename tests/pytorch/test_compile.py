@@ -7,6 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import order_calib as oc
+import order_calib.ops.tail
 from tests.pytorch.subjects import SUBJECTS, sample
 from tests.samples import assert_strict_order, hard_rows, module_gradients, shaken
 
