@@ -146,20 +146,6 @@ struct LookupArgs {
   OC_INLINE int64_t count() const { return outer * width * inner; }
 };
 
-// Integrates a network between `count` pairs of limits. See core/integrand.h. `rule` holds a node
-// in [0, 1] and its weight for each of `nodes` nodes, from the lower limit to the upper one.
-// `shift`, if there, holds an addition to the first layer's bias for each integral.
-struct IntegralArgs {
-  int64_t count;
-  int nodes;
-  int first_width, second_width;  // the second is 0 if there is one hidden layer
-  bool tanh;
-  Array rule, upper, lower, parameters, shift;
-  Array grad, out, grad_upper, grad_lower, grad_parameters, grad_shift;
-  OC_FIELDS(count, nodes, first_width, second_width, tanh, rule, upper, lower, parameters, shift,
-            grad, out, grad_upper, grad_lower, grad_parameters, grad_shift)
-};
-
 struct Launch {
   int threads;  // CPU, and 0 on a GPU
   int device;   // CUDA

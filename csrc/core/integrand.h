@@ -7,10 +7,31 @@ namespace oc {
 
 constexpr int kMaxHiddenWidth = 64;
 
+// What every kernel of the network takes, for `count` elements. A kernel runs backward if `grad` is
+// there. `shift`, if there, holds rows of additions to the first layer's bias.
+struct NetworkArgs {
+  int64_t count;
+  int first_width, second_width;  // the second is 0 if there is one hidden layer
+  bool tanh;
+  Array parameters, shift, grad, grad_parameters, grad_shift;
+
+  // Whether the backward pass has to go through the network.
+  OC_INLINE bool goes_inward() const { return grad_parameters.data || grad_shift.data; }
+};
+
+// Integrates the network between pairs of limits, each with its own row of `shift`. `rule` holds a
+// node in [0, 1] and its weight for each of `nodes` nodes, from the lower limit to the upper one.
+struct IntegralArgs : NetworkArgs {
+  int nodes;
+  Array rule, upper, lower, out, grad_upper, grad_lower;
+  OC_FIELDS(count, first_width, second_width, tanh, parameters, shift, grad, grad_parameters,
+            grad_shift, nodes, rule, upper, lower, out, grad_upper, grad_lower)
+};
+
 // Where each layer starts in the flat vector of parameters: a weight, then a bias, layer by layer.
 // The middle weight has a row for each unit of the second layer.
 struct Layers {
-  OC_INLINE explicit Layers(const IntegralArgs& args)
+  OC_INLINE explicit Layers(const NetworkArgs& args)
       : first(args.first_width),
         second(args.second_width),
         last(second ? second : first),
@@ -51,6 +72,13 @@ struct Tanh {
     return grad * (Lane<V>(1) - value * value);
   }
 };
+
+// Calls f(a number, an activation), of the types that the network has.
+template <class F>
+size_t with_network_types(const NetworkArgs& args, F f) {
+  const auto with = [&](auto number) { return args.tanh ? f(number, Tanh{}) : f(number, Relu{}); };
+  return args.parameters.dtype == DType::kFloat64 ? with(0.0) : with(0.0f);
+}
 
 // elu(z) + 1, which written so would round to zero. It is also its own derivative below 1.
 template <class V>

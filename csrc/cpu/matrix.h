@@ -13,6 +13,8 @@ constexpr int kProductRows = 5;
 template <class T>
 struct Batch {
   Vec<T> v[kBatchVectors];
+
+  OC_INLINE T& operator[](int point) { return reinterpret_cast<T*>(v)[point]; }
 };
 
 template <class T>

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from order_calib import checks
+from order_calib import checks, torch_private
 from order_calib.nn.layers import MAX_WIDTH, Dense, Hidden, hidden_widths, mlp
 from order_calib.ops.integrate import Fusable, Packed
 from order_calib.precision import without_autocast
@@ -60,14 +60,15 @@ class Integrand(Fusable):
             return None
         self.check_context(context)
         layers = [layer for layer in self.net if isinstance(layer, Dense)]
-        checks.check_same_device("the integrand", layers[0].weight, "upper", upper)
+        checks.check_same_device("the integrand", layers[0].weight, "its input", upper)
         first, *rest = (t.to(upper.dtype) for layer in layers for t in (layer.weight, layer.bias))
         shift = None
         if context is not None:
             with without_autocast(upper):
                 shift = functional.linear(context, first[:, 1:])
         parameters = torch.cat([first[:, 0], *(t.flatten() for t in rest)])
-        return Packed(parameters, shift, self.hidden, self.activation == "tanh")
+        first_width, second_width = (*self.hidden, 0)[:2]
+        return Packed(parameters, shift, (self.activation == "tanh", first_width, second_width))
 
     def _is_as_built(self) -> bool:
         """Whether the kernels compute what a call would: nothing is swapped or hooked."""
@@ -80,5 +81,5 @@ class Integrand(Fusable):
             and [type(layer).forward for layer in layers] == [kind.forward for kind in kinds]
             and [layer.out_features for layer in layers[::2]] == [*self.hidden, 1]
             and layers[0].in_features == 1 + self.context_features
-            and not any(m._forward_hooks or m._forward_pre_hooks for m in [self, self.net, *layers])
+            and not any(torch_private.has_forward_hooks(m) for m in [self, self.net, *layers])
         )

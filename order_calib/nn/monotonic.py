@@ -1,22 +1,28 @@
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
+from torch.distributions import Transform, constraints
 
 from order_calib import checks
 from order_calib.nn.integrand import Integrand
 from order_calib.nn.layers import Hidden, mlp
-from order_calib.ops.integrate import integrate
-
-_MAX_TURNS = 1000
+from order_calib.ops.monotonic import monotonic
+from order_calib.reference.monotonic import Result
 
 
 class Monotonic(nn.Module):
     """The monotonic network of Wehenkel and Louppe (2019): `scale * ∫₀ˣ g + offset`.
 
     `g` is an `Integrand`. With a context, a second perceptron of it gives the offset and the
-    scale's logarithm. Call it as `f(x)` or `f(x, context)`. The result increases with `x` up to the
-    quadrature's error; `Diagonal` increases exactly.
+    scale's logarithm. Call it as `f(x)` or `f(x, context)`, where `context` has one more trailing
+    axis than `x`. The integral runs over panels that do not move with `x`, so the result never
+    decreases, in floating point and whatever the weights. Past about ±16,384 it is a line.
+
+    Args:
+        hidden: The widths of the hidden layers. One or two layers up to 64 wide are fused.
+        context_features: The size of the context's last axis.
+        steps: The density of the nodes. About `0.4 * steps` lie in each of [0, 1], [1, 2], [2, 4]
+            and so on.
+        activation: "relu", or "tanh" for a smooth integrand.
 
     >>> f = Monotonic((10, 10))
     >>> x = torch.linspace(-3, 3, 7)
@@ -41,75 +47,139 @@ class Monotonic(nn.Module):
         else:
             self.offset_and_log_scale = nn.Parameter(torch.zeros(2))
 
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        return self.integrand.hidden
+
+    @property
+    def context_features(self) -> int:
+        return self.integrand.context_features
+
+    @property
+    def activation(self) -> str:
+        return self.integrand.activation
+
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        integral = integrate(self.integrand, x, context=context, steps=self.steps)
-        offset, scale = self._affine(integral, context)
-        return scale * integral + offset
+        return self._run("value", "x", x, context)
 
     def derivative(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        """The derivative in `x`, in closed form. Its logarithm is a flow's log-determinant."""
-        slope = self.integrand(x, context)
-        return self._affine(slope, context)[1] * slope
+        """The exact derivative of `forward` in `x`. Its logarithm is a flow's log-determinant."""
+        return self._run("derivative", "x", x, context)
+
+    def with_derivative(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`forward` and `derivative`, from one pass."""
+        both = self._run("both", "x", x, context)
+        return both[0], both[1]
 
     def inverse(self, y: Tensor, context: Tensor | None = None) -> Tensor:
-        """A point whose image is `y`, or NaN where there is none. It has two derivatives.
+        """The point nearest to zero whose image is `y`, or NaN where there is none.
 
-        The search reads values on the host, so it waits for the device and does not compile.
+        It takes one pass, and has two derivatives.
         """
-        y, _, context = checks.prepare_limits(y, 0.0, context, self.steps)
-        with torch.no_grad():
-            x = _solve(lambda x: self(x, context), y)
-        found = x.isfinite()
-        root, target = torch.where(found, x, 0.0), torch.where(found, y, 0.0)
-        if torch.is_grad_enabled():
-            # Newton steps of no length: each gives the root one more order of its derivatives.
-            slope = self.derivative(root, context).detach().clamp(min=torch.finfo(x.dtype).tiny)
-            for _ in range(2):
-                miss = target - self(root, context)
-                root = root + (miss - miss.detach()) / slope
-        return torch.where(found, root, torch.nan)
+        return self._run("inverse", "y", y, context)
 
-    def _affine(self, like: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
-        if context is None or not self.integrand.context_features:
-            offset, log_scale = self.offset_and_log_scale.to(like.dtype).unbind(-1)
+    def transform(self, context: Tensor | None = None, *, cache_size: int = 0) -> Transform:
+        """This map under one `context`, as an elementwise `torch.distributions.Transform`.
+
+        >>> from torch.distributions import Normal, TransformedDistribution
+        >>> flow = TransformedDistribution(Normal(0.0, 1.0), Monotonic(8).transform().inv)
+        >>> flow.log_prob(flow.sample((5,))).shape
+        torch.Size([5])
+        """
+        if context is not None:
+            _check_context(context)
+        return MonotonicTransform(self, context, cache_size)
+
+    def _run(self, result: Result, name: str, x: Tensor, context: Tensor | None) -> Tensor:
+        checks.check_count("steps", self.steps, 1, checks.MAX_STEPS)
+        x, context = _prepare(name, x, context)
+        if isinstance(self.integrand, Integrand):
+            self.integrand.check_context(context)
+        if context is not None and context.shape[-1] == 0:
+            context = None
+        if context is None or not hasattr(self, "net"):
+            checks.check_same_device("the module", self.offset_and_log_scale, name, x)
+            affine = self.offset_and_log_scale.to(x.dtype)
+            if context is not None:
+                affine = affine.expand(*context.shape[:-1], 2)
         else:
-            offset, log_scale = self.net(context.to(like.dtype)).unbind(-1)
-        return offset, log_scale.exp()
+            affine = self.net(context)
+        return monotonic(self.integrand, result, self.steps, x, affine, context)
 
 
-def _solve(f: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
-    """Brackets a root of `f(x) - y` by moving away from zero, then narrows the bracket."""
-    info = torch.finfo(y.dtype)
-    near, far = torch.zeros_like(y), torch.ones_like(y)
-    start = f(near)
-    side = (y - start).sign()
+class MonotonicTransform(Transform):
+    """What `Monotonic.transform` returns. It follows the module's weights as they change."""
 
-    def excess(distance: Tensor) -> Tensor:
-        return (f(distance * side) - y) * side
+    domain = constraints.real
+    codomain = constraints.real
+    bijective = True
+    sign = +1
 
-    short, over = -(y - start).abs(), excess(far)
-    while (searching := (over < 0) & y.isfinite() & (far < info.max)).any():
-        near, short = torch.where(searching, far, near), torch.where(searching, over, short)
-        far = torch.where(searching, (far * far.sqrt().clamp(min=2)).clamp(max=info.max), far)
-        over = excess(far)
-    found = (over >= 0) & y.isfinite()
+    def __init__(self, module: Monotonic, context: Tensor | None, cache_size: int = 0) -> None:
+        super().__init__(cache_size=cache_size)
+        self.module, self.context = module, context
 
-    # The Illinois method, with every fourth step a bisection, which bounds its worst case.
-    was_short = torch.zeros_like(found)
-    x = far
-    for turn in range(_MAX_TURNS):
-        share = (short / (short - over)).nan_to_num(0.5) if turn % 4 < 3 else 0.5
-        guess = near + (far - near) * share
-        active = found & (far - near > info.eps * far) & (over != 0)
-        if not active.any():
-            break
-        miss = excess(guess)
-        x = torch.where(active, guess, x)
-        # Closer than this, the function's own rounding decides.
-        miss = torch.where(miss.abs() <= info.eps * (y.abs() + start.abs()), 0.0, miss)
-        is_short, is_over = active & (miss < 0), active & ~(miss < 0)
-        near, far = torch.where(is_short, guess, near), torch.where(is_over, guess, far)
-        short = torch.where(is_short, miss, torch.where(was_short, short, short / 2))
-        over = torch.where(is_over, miss, torch.where(was_short & is_short, over / 2, over))
-        was_short = is_short
-    return torch.where(found, x * side, torch.nan)
+    def with_cache(self, cache_size: int = 1) -> Transform:
+        return MonotonicTransform(self.module, self.context, cache_size)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.module(x, self.context)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self.module.inverse(y, self.context)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.module.derivative(x, self.context).log()
+
+    def call_and_ladj(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The value and the log-determinant from one pass, under the name that zuko calls."""
+        y, derivative = self.module.with_derivative(x, self.context)
+        return y, derivative.log()
+
+    def forward_shape(self, shape: torch.Size) -> torch.Size:
+        if self.context is None:
+            return shape
+        return torch.broadcast_shapes(shape, self.context.shape[:-1])
+
+    inverse_shape = forward_shape
+
+
+def _check_context(context: Tensor) -> None:
+    checks.check_floats("context", context)
+    if context.ndim == 0:
+        raise ValueError("context needs a last axis of features, and it has no axes.")
+
+
+def _prepare(name: str, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Gives both one type, and `x` the result's shape. Each context stays one row."""
+    if context is None:
+        checks.check_floats(name, x)
+        return x.to(checks.result_type(x)), None
+    _check_context(context)
+    if isinstance(x, (int, float)):
+        x = context.new_full((), x, dtype=checks.result_type(context))
+    checks.check_floats(name, x)
+    checks.check_same_device("context", context, name, x)
+    dtype = torch.promote_types(checks.result_type(x), checks.result_type(context))
+    if x.shape != context.shape[:-1]:
+        x = x.expand(_broadcast(name, x, context))
+    return x.to(dtype), context.to(dtype)
+
+
+def _broadcast(name: str, x: Tensor, context: Tensor) -> torch.Size:
+    def received() -> str:
+        return f"{name} is {tuple(x.shape)} and context is {tuple(context.shape)}"
+
+    rows = context.shape[:-1]
+    if x.shape == (*rows, 1) and rows.numel() > 1:
+        raise ValueError(
+            f"context must have one more axis than {name}, for its features: {received()}. For one "
+            f"value in each context, pass {name}[..., 0] or context[..., None, :]. For every value "
+            "in every context, pass context[None]."
+        )
+    try:
+        return torch.broadcast_shapes(x.shape, rows)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} must broadcast with context less its last axis: {received()}."
+        ) from None

@@ -8,7 +8,6 @@ from torch import Tensor
 from order_calib import checks, reference
 from order_calib.backends import Backend
 from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
-from order_calib.precision import without_autocast
 from order_calib.reference import network, quadrature
 
 
@@ -17,8 +16,7 @@ class Packed(NamedTuple):
 
     parameters: Tensor
     shift: Tensor | None
-    widths: tuple[int, ...]
-    tanh: bool
+    options: tuple[bool, int, int]  # tanh, first_width, second_width
 
 
 class Fusable(torch.nn.Module, abc.ABC):
@@ -59,7 +57,7 @@ def integrate(
         packed = integrand.pack(upper, context)
         if packed is not None:
             inputs: Sequence[Any] = upper, lower, packed.parameters, packed.shift
-            return dispatch(INTEGRATE, inputs, (steps, packed.tanh, *packed.widths, 0)[:4])[0]
+            return dispatch(INTEGRATE, inputs, (steps, *packed.options))[0]
     return reference.integrate(integrand, upper, lower, context=context, steps=steps)
 
 
@@ -95,13 +93,8 @@ class Integrate(Op):
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
         upper, lower, parameters, shift = inputs
-        steps, tanh, first, second = options
-        widths = [first, second] if second else [first]
-
-        def integrand(*args: Tensor) -> Tensor:
-            with without_autocast(upper):
-                return network.evaluate(parameters, widths, tanh, *args)
-
+        steps, *layers = options
+        integrand = network.unpack(parameters, *layers)
         return (reference.integrate(integrand, upper, lower, context=shift, steps=steps),)
 
 

@@ -1,7 +1,7 @@
 """Clenshaw-Curtis quadrature of any elementwise function, with Leibniz's rule for the limits."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -42,12 +42,12 @@ def rule_for(steps: int, like: Tensor) -> Tensor:
     With no steps it is Gauss's rule of two nodes. The cache is on the host, pinned for a GPU: a
     CUDA graph can capture a copy from there, and must own what is allocated on the device.
     """
-    if _is_traced() or torch_private.dispatch_modes():
+    if is_traced() or torch_private.dispatch_modes():
         return torch.tensor(_constant_rule(int(steps)), dtype=like.dtype, device=like.device)
     return _cached_rule(steps, like.dtype, like.is_cuda).to(like.device, non_blocking=like.is_cuda)
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     return (
         torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.in_func_transform()
     )
@@ -65,9 +65,10 @@ def integrate(
     upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
     if not callable(integrand):
         raise TypeError(f"integrand must be callable, and it is a {type(integrand).__name__}.")
-    plain = _is_traced() or torch_private.in_forward_ad()
-    add_up = _quadrature if plain else _in_chunks
-    total = add_up(integrand, lower.detach(), upper.detach(), context, rule_for(steps, upper))
+    rule = rule_for(steps, upper)
+    parts = in_chunks(_quadrature, integrand, rule, upper.detach(), lower.detach(), context)
+    total = functools.reduce(torch.add, parts)
+    plain = _is_transformed()
 
     # Nodes that move with a limit would differentiate the rule, and not the integral. These
     # integrals have no length, and carry Leibniz's derivatives instead: the first four, because
@@ -75,32 +76,41 @@ def integrate(
     for limit, sign in [(upper, 1), (lower, -1)]:
         if limit.requires_grad or (plain and not torch.onnx.is_in_onnx_export()):
             total = total + sign * _quadrature(
-                integrand, limit.detach(), limit, context, rule_for(0, limit)
+                integrand, rule_for(0, limit), limit, limit.detach(), context
             )
     return total.contiguous()
 
 
-def _in_chunks(
-    integrand: Function, lower: Tensor, upper: Tensor, context: Tensor | None, rule: Tensor
-) -> Tensor:
-    """Takes a few nodes at a time, and evaluates them again in the backward pass."""
+def _is_transformed() -> bool:
+    return is_traced() or torch_private.in_forward_ad()
+
+
+def in_chunks(
+    function: Function, integrand: Function, nodes: Tensor, like: Tensor, *rest: Tensor | None
+) -> Iterator[Tensor]:
+    """Yields `function(integrand, a few of the nodes, like, *rest)` until all nodes are done.
+
+    Each node costs an evaluation for each element of `like`. The backward pass evaluates the nodes
+    again, and so keeps none of the integrand's activations.
+    """
+    if _is_transformed():
+        yield function(integrand, nodes, like, *rest)
+        return
     recompute = torch.is_grad_enabled()
     if recompute and isinstance(integrand, torch.nn.Module):
         integrand = _with_present_parameters(integrand)
     # A GPU's random state cannot be read while a graph is captured.
-    keep_state = not (upper.is_cuda and torch.cuda.is_current_stream_capturing())
+    keep_state = not is_captured(like)
+    for part in nodes.split(max(1, _CHUNK // max(1, like.numel()))):
+        run = functools.partial(function, integrand, part)
+        if recompute:
+            yield checkpoint(run, like, *rest, use_reentrant=False, preserve_rng_state=keep_state)
+        else:
+            yield run(like, *rest)
 
-    def add_up(part: Tensor) -> Tensor:
-        run = functools.partial(_quadrature, integrand, rule=part)
-        if not recompute:
-            return run(lower, upper, context)
-        return checkpoint(
-            run, lower, upper, context, use_reentrant=False, preserve_rng_state=keep_state
-        )
 
-    return functools.reduce(
-        torch.add, map(add_up, rule.split(max(1, _CHUNK // max(1, upper.numel()))))
-    )
+def is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _with_present_parameters(module: torch.nn.Module) -> Function:
@@ -116,16 +126,16 @@ def _with_present_parameters(module: torch.nn.Module) -> Function:
 
 
 def _quadrature(
-    integrand: Function, lower: Tensor, upper: Tensor, context: Tensor | None, rule: Tensor
+    integrand: Function, rule: Tensor, upper: Tensor, lower: Tensor, context: Tensor | None
 ) -> Tensor:
     nodes, weights = rule.T.reshape(2, len(rule), *[1] * upper.ndim)
     t = lower * (1 - nodes) + upper * nodes
+    return (evaluate(integrand, t, context) * weights).sum(0) * (upper - lower)
+
+
+def evaluate(integrand: Function, t: Tensor, context: Tensor | None) -> Tensor:
+    """The integrand at `t`, whose first axis holds nodes. The result broadcasts to `t`."""
     values = integrand(t) if context is None else integrand(t, context.expand(*t.shape, -1))
-    _check_values(values, t)
-    return (values * weights).sum(0) * (upper - lower)
-
-
-def _check_values(values: Tensor, t: Tensor) -> None:
     checks.check_tensor("The integrand's result", values)
     # A constant may leave out leading axes.
     pairs = zip(reversed(values.shape), reversed(t.shape), strict=False)
@@ -134,3 +144,4 @@ def _check_values(values: Tensor, t: Tensor) -> None:
             f"The integrand must give one value for each t: t is {tuple(t.shape)} and its result "
             f"is {tuple(values.shape)}. The first axis of t holds nodes."
         )
+    return values

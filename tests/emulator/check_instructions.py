@@ -102,6 +102,16 @@ COLLECTIVES = [
         "atom.shared.add.u32 %r1, [total], %t; bar.sync 0; ld.shared.u32 %r0, [total]",
         lambda t: 2016,
     ),
+    (
+        ".shared .align 4 .b8 held[4]; st.volatile.shared.u32 [held], 40; bar.sync 0;"
+        "atom.shared.cas.b32 %r1, [held], %t, 77; bar.sync 0; ld.shared.u32 %r0, [held]",
+        lambda t: 77,
+    ),
+    (
+        ".shared .align 4 .b8 held[4]; st.volatile.shared.u32 [held], 99; bar.sync 0;"
+        "atom.shared.cas.b32 %r1, [held], %t, 77; bar.sync 0; ld.shared.u32 %r0, [held]",
+        lambda t: 99,
+    ),
     # Lanes leave a loop one by one, and meet again after it.
     (
         "mov.u32 %r1, 0;\n$loop:\nadd.u32 %r1, %r1, 2; setp.le.u32 %p0, %r1, %t; @%p0 bra $loop;"

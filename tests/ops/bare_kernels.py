@@ -67,6 +67,17 @@ def main(folder):
             run("integrate", **network, **make(kind, out=100))
             results = make(kind, grad=100, grad_upper=100, grad_lower=100, grad_parameters=33)
             run("integrate", **network, **results)
+
+            walk = {
+                name: network[name] for name in network.keys() - {"nodes", "rule", "upper", "lower"}
+            }
+            walk |= {"density": 2, "panel_width": 0.5, "last_edge": 4.0}
+            walk |= make(kind, x=100, affine=2, crossings=800)
+            for result in ("both", "inverse"):
+                run("monotonic", result=result, **walk, **make(kind, out=200))
+                results = make(kind, grad=200, grad_x=100, grad_affine=200, grad_parameters=33)
+                run("monotonic", result=result, **walk, **results)
+        run("equal_rows", count=50, width=2, **make(kind, x=100), **make("q", first=50))
     print(*backends, hashlib.sha256(b"".join(tensors)).hexdigest())
 
 

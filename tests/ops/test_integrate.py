@@ -81,7 +81,20 @@ def test_first_and_second_derivatives(backend, hidden):
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize(
     "hidden",
-    [(1,), (8,), (9,), (64,), (1, 1), (7, 13), (10, 10), (33, 5), (4, 32), (64, 64)],
+    [
+        (1,),
+        (8,),
+        (9,),
+        (64,),
+        (1, 1),
+        (7, 13),
+        (10, 10),
+        (33, 5),
+        (4, 32),
+        (17, 56),
+        (49, 50),
+        (64, 64),
+    ],
     ids=str,
 )
 def test_the_kernels_follow_the_reference(native, hidden, activation, dtype):

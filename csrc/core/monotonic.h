@@ -1,0 +1,180 @@
+// One element of a monotonic network, offset + scale * integral, on the panels of core/panels.h.
+//
+// An element walks away from zero, a panel a step. Its kernel evaluates the integrand at middle()
+// and end(), for many walks at once, and calls step() until that says the walk has arrived.
+#pragma once
+
+#include "core/integrand.h"
+#include "core/panels.h"
+
+namespace oc {
+
+// With kBoth, `out` and `grad` hold `count` values and then as many derivatives.
+OC_ENUM(Result, kValue, kDerivative, kBoth, kInverse)
+
+// `affine` holds an offset and the scale's logarithm for each context. `rows` is each element's row
+// of it and of `shift`, and is absent if there is no context. Their gradients have a row for each
+// element. The forward pass writes `crossings` if it is there, and the backward pass reads it.
+struct MonotonicArgs : NetworkArgs {
+  Result result;
+  Grid grid;
+  Array x, affine, rows, crossings, out, grad_x, grad_affine;
+  OC_FIELDS(count, first_width, second_width, tanh, parameters, shift, grad, grad_parameters,
+            grad_shift, result, grid.density, grid.panel_width, grid.last_edge, x, affine, rows,
+            crossings, out, grad_x, grad_affine)
+
+  OC_INLINE int64_t row(int64_t element) const {
+    return rows.data ? rows.as<int64_t>()[element] : 0;
+  }
+
+  template <class T>
+  OC_INLINE T offset(int64_t row) const {
+    return affine.as<T>()[2 * row];
+  }
+
+  template <class T>
+  OC_INLINE T scale(int64_t row) const {
+    const T logarithm = affine.as<T>()[2 * row + 1], small = exp_negative(-magnitude(logarithm));
+    return logarithm > 0 ? 1 / small : small;
+  }
+};
+
+template <class T>
+class Nodes {
+ public:
+  OC_INLINE T middle() const { return side_ * stride_.middle(); }
+  OC_INLINE T end() const { return side_ * stride_.end; }
+
+ protected:
+  Stride<T> stride_;
+  T side_;
+};
+
+template <class T>
+class ForwardWalk : public Nodes<T> {
+  using Nodes<T>::side_;
+  using Nodes<T>::stride_;
+
+ public:
+  ForwardWalk() = default;
+
+  OC_INLINE ForwardWalk(const MonotonicArgs& args, int64_t element)
+      : is_inverse_(args.result == Result::kInverse), total_(0) {
+    const int64_t row = args.row(element);
+    const T x = args.x.as<T>()[element], offset = args.offset<T>(row);
+    side_ = x < (is_inverse_ ? offset : 0) ? -1 : 1;
+    goal_ = side_ * x, base_ = side_ * offset, scale_ = args.scale<T>(row);
+    stride_ = Stride<T>(args.grid);
+    if (args.result == Result::kDerivative) stride_.skip_to(goal_);
+  }
+
+  OC_INLINE bool step(T at_middle, T at_end) {
+    right_ = at_end;
+    if (!stride_.is_opening) {
+      mean_ = multiply_add(at_middle, kMiddleWeight<T>, (left_ + right_) * kEdgeWeight<T>);
+      next_total_ = multiply_add(stride_.end - stride_.start, mean_, total_);
+      // The inverse rounds as the forward pass does, so a value which that gave always has a root.
+      const bool goes_on = is_inverse_ ? height(next_total_) < goal_ : stride_.end <= goal_;
+      if (!goes_on || stride_.is_line()) return true;
+      total_ = next_total_;
+    }
+    left_ = right_;
+    stride_ = stride_.next();
+    return false;
+  }
+
+  OC_INLINE void write(const MonotonicArgs& args, int64_t element) const {
+    const T start = stride_.start, width = stride_.end - start;
+    Crossing<T> crossing{side_, start, width, goal_ - start, total_, left_, mean_, right_};
+    T* const out = args.out.as<T>() + element;
+    if (is_inverse_) {
+      crossing.along = crossing.solve(goal_ == base_ ? 0 : (goal_ - base_) / scale_);
+      const bool found = crossing.along <= kLargest<T> && goal_ <= kLargest<T>;
+      *out = found ? side_ * (start + crossing.along) : kNaN<T>;
+      if (!found) crossing = {};
+    } else if (args.result == Result::kDerivative) {
+      *out = derivative(crossing);
+    } else {
+      *out = side_ * height(crossing.integral(next_total_));
+      if (args.result == Result::kBoth) out[args.count] = derivative(crossing);
+    }
+    if (args.crossings.data) args.crossings.as<Crossing<T>>()[element] = crossing;
+  }
+
+ private:
+  OC_INLINE T height(T integral) const { return multiply_add(scale_, integral, base_); }
+  OC_INLINE T derivative(const Crossing<T>& crossing) const { return scale_ * crossing.slope(); }
+
+  bool is_inverse_;
+  T goal_, base_, scale_;  // the input and the offset, both times the side
+  T total_, next_total_, left_, mean_, right_;
+};
+
+// Gives each node the gradient for the integrand's value there.
+template <class T>
+class BackwardWalk : public Nodes<T> {
+  using Nodes<T>::side_;
+  using Nodes<T>::stride_;
+
+ public:
+  BackwardWalk() = default;
+
+  // With `writes`, it also writes the element's gradients that do not go through the integrand.
+  OC_INLINE BackwardWalk(const MonotonicArgs& args, int64_t element, bool writes) {
+    const Crossing<T> crossing = args.crossings.as<Crossing<T>>()[element];
+    const T* const grad = args.grad.as<T>() + element;
+    const T scale = args.scale<T>(args.row(element)), derivative = scale * crossing.slope();
+    T for_value = 0, for_derivative = 0;
+    if (args.result == Result::kInverse) {
+      // The root moves so that its value stays at the input.
+      if (crossing.side != 0) for_value = -*grad / greater(kLeastDivisor<T>, derivative);
+    } else if (args.result == Result::kDerivative) {
+      for_derivative = *grad;
+    } else {
+      for_value = *grad;
+      if (args.result == Result::kBoth) for_derivative = grad[args.count];
+    }
+
+    side_ = crossing.side, last_start_ = crossing.start;
+    for_integral_ = for_value * side_ * scale;
+    last_ = crossing.backward(for_integral_, for_derivative * scale);
+    stride_ = Stride<T>(args.grid);
+    if (args.result == Result::kDerivative) stride_.skip_to(last_start_);
+    if (!writes) return;
+    args.grad_x.as<T>()[element] =
+        args.result == Result::kInverse ? -for_value : side_ * last_.along;
+    if (!args.grad_affine.data) return;
+    T* const grad_affine = args.grad_affine.as<T>() + 2 * element;
+    grad_affine[0] = for_value;
+    grad_affine[1] = for_integral_ * crossing.integral(kInfinity<T>) + for_derivative * derivative;
+  }
+
+  OC_INLINE T for_middle() const { return for_mean(stride_) * kMiddleWeight<T>; }
+
+  // An edge counts in the means on both its sides.
+  OC_INLINE T for_end() const {
+    if (is_last(stride_)) return last_.mean * kEdgeWeight<T> + last_.right;
+    const Stride<T> next = stride_.next();
+    return (for_mean(stride_) + for_mean(next)) * kEdgeWeight<T> + (is_last(next) ? last_.left : 0);
+  }
+
+  OC_INLINE bool step() {
+    if (is_last(stride_)) return true;
+    stride_ = stride_.next();
+    return false;
+  }
+
+ private:
+  OC_INLINE bool is_last(const Stride<T>& stride) const {
+    return stride.is_line() || (!stride.is_opening && stride.start >= last_start_);
+  }
+
+  OC_INLINE T for_mean(const Stride<T>& stride) const {
+    return is_last(stride) ? last_.mean : for_integral_ * (stride.end - stride.start);
+  }
+
+  T last_start_, for_integral_;
+  CrossingGradient<T> last_;
+};
+
+}  // namespace oc

@@ -1,0 +1,60 @@
+// A monotonic network. A block takes 32 elements, and walks their panels until the last arrives.
+// Every warp follows the same walks, so all of them leave the loop together.
+#include "core/monotonic.h"
+
+#include "core/entry.h"
+#include "cuda/integrand.cuh"
+
+namespace oc::cuda {
+namespace {
+
+OC_DEVICE bool in_any_lane(bool flag) { return __ballot_sync(0xffffffff, flag); }
+
+template <class Network, class T = typename Network::Number>
+__global__ void __launch_bounds__(Network::kThreads) monotonic_forward(MonotonicArgs args) {
+  Arena shared(shared_memory);
+  Network network(shared, args);
+  const Element element(args, blockIdx.x);
+  network.read_shift(args.row(element.at));
+  ForwardWalk<T> walk(args, element.at);
+  for (bool walking = true; in_any_lane(walking);) {
+    const TwoPoints<T> g = network.evaluate({walk.middle(), walk.end()});
+    if (walking) walking = !walk.step(g.at[0], g.at[1]);
+  }
+  if (element.writes()) walk.write(args, element.at);
+}
+
+template <class Network, class T = typename Network::Number>
+__global__ void __launch_bounds__(Network::kThreads, Network::kBlocks)
+    monotonic_backward(MonotonicArgs args, double* partial) {
+  Arena shared(shared_memory);
+  Network network(shared, args);
+  for (int64_t tile = blockIdx.x; tile * kWarp < args.count; tile += gridDim.x) {
+    const Element element(args, tile);
+    network.read_shift(args.row(element.at));
+    BackwardWalk<T> walk(args, element.at, element.writes());
+    for (bool walking = element.exists && args.goes_inward(); in_any_lane(walking);) {
+      network.backpropagate({walk.middle(), walk.end()},
+                            {walking ? walk.for_middle() : 0, walking ? walk.for_end() : 0});
+      if (walking) walking = !walk.step();
+    }
+    network.write_grad_shift(element.at, element.exists);
+  }
+  if (partial) network.write_sums(partial);
+}
+
+template <class Network>
+struct Passes {
+  static auto forward() { return monotonic_forward<Network>; }
+  static auto backward() { return monotonic_backward<Network>; }
+};
+
+size_t run(const MonotonicArgs& args, const Launch& launch) {
+  return run_network<Passes>(args, launch);
+}
+
+}  // namespace
+
+OC_KERNEL(monotonic, MonotonicArgs, run);
+
+}  // namespace oc::cuda
