@@ -1,4 +1,5 @@
 // Sorting networks over a power-of-two count of registers. Exchange{}(a, b) puts two in order.
+// Registers from kUsed on stand for the largest value, and are not touched.
 #pragma once
 
 #include "core/args.h"
@@ -6,26 +7,27 @@
 namespace oc {
 
 // Batcher's odd-even merge of the two sorted halves of v[kFirst], v[kFirst + kStride], ...
-template <int kFirst, int kCount, int kStride, class Exchange, class V>
+template <int kFirst, int kCount, int kStride, class Exchange, int kUsed, class V>
 OC_INLINE void merge_registers(V* v) {
   if constexpr (kCount == 2) {
-    Exchange{}(v[kFirst], v[kFirst + kStride]);
+    if (kFirst + kStride < kUsed) Exchange{}(v[kFirst], v[kFirst + kStride]);
   } else {
-    merge_registers<kFirst, kCount / 2, 2 * kStride, Exchange>(v);
-    merge_registers<kFirst + kStride, kCount / 2, 2 * kStride, Exchange>(v);
+    merge_registers<kFirst, kCount / 2, 2 * kStride, Exchange, kUsed>(v);
+    merge_registers<kFirst + kStride, kCount / 2, 2 * kStride, Exchange, kUsed>(v);
     OC_UNROLL
     for (int i = 1; i < kCount - 1; i += 2) {
-      Exchange{}(v[kFirst + i * kStride], v[kFirst + (i + 1) * kStride]);
+      const int low = kFirst + i * kStride;
+      if (low + kStride < kUsed) Exchange{}(v[low], v[low + kStride]);
     }
   }
 }
 
-template <int kFirst, int kCount, class Exchange, class V>
+template <int kFirst, int kCount, class Exchange, int kUsed = kFirst + kCount, class V>
 OC_INLINE void sort_registers(V* v) {
   if constexpr (kCount > 1) {
-    sort_registers<kFirst, kCount / 2, Exchange>(v);
-    sort_registers<kFirst + kCount / 2, kCount / 2, Exchange>(v);
-    merge_registers<kFirst, kCount, 1, Exchange>(v);
+    sort_registers<kFirst, kCount / 2, Exchange, kUsed>(v);
+    sort_registers<kFirst + kCount / 2, kCount / 2, Exchange, kUsed>(v);
+    merge_registers<kFirst, kCount, 1, Exchange, kUsed>(v);
   }
 }
 

@@ -45,36 +45,48 @@ OC_INLINE V result_at(Formula f, V y, V height) {
   return is_masked(y) ? y : mirror(f, height);
 }
 
-// The step from one logit to the next. A step to or from a mask is a tie with no gradient.
-template <class V>
+// The step from one logit to the next. A step to or from a mask is a tie with no gradient. With
+// kFinite, the caller knows that both logits and the gated gap are finite.
+template <class V, bool kFinite = false>
 class Step {
  public:
-  OC_INLINE Step(Formula f, V from, V to, V m) : f_(f), from_(from), to_(to) {
-    const V gap = live() ? magnitude(from - to) : V{};
+  OC_INLINE Step(Formula f, V from, V to, V m)
+      : Step(f, from, to, f.softplus ? softplus(m) : relu(m)) {}
+
+  OC_INLINE Step(Formula f, V from, V to, Activated<V> slope)
+      : f_(f), from_(from), to_(to), slope_(slope) {
+    const V gap = kFinite ? magnitude(from - to) : (live() ? magnitude(from - to) : V{});
     gated_ = f.square ? gap * gap : gap;
     gate_slope_ = f.square ? gap + gap : splat<V>(1);
-    slope_ = f.softplus ? softplus(m) : relu(m);
   }
 
   // Whether the result must fall here. The gap cannot say: it may underflow.
-  OC_INLINE auto distinct() const { return live() & (from_ != to_); }
+  OC_INLINE auto distinct() const {
+    if constexpr (kFinite) {
+      return from_ != to_;
+    } else {
+      return live() & (from_ != to_);
+    }
+  }
 
   OC_INLINE V drop() const { return saturated() * slope_.value; }
 
   // `beyond` is the sum of the result's gradient over this position and all later ones.
   OC_INLINE V grad_m(V beyond) const {
     const V grad = beyond * (saturated() * slope_.derivative);
+    if (kFinite) return slope_.derivative > 0 ? (f_.bottom ? grad : -grad) : V{};
     return (live() & (slope_.derivative > 0)) ? (f_.bottom ? grad : -grad) : V{};
   }
 
   // The gradient that this step adds to `to` and takes from `from`.
   OC_INLINE V pull(V beyond) const {
-    return (live() & (gated_ < kInfinity<V>)) ? beyond * slope_.value * gate_slope_ : V{};
+    const V pull = beyond * slope_.value * gate_slope_;
+    return kFinite ? pull : ((live() & (gated_ < kInfinity<V>)) ? pull : V{});
   }
 
  private:
   OC_INLINE auto live() const { return lesser(from_, to_) > -kInfinity<V>; }
-  OC_INLINE V saturated() const { return lesser(gated_, splat<V>(kLargest<V>)); }
+  OC_INLINE V saturated() const { return kFinite ? gated_ : lesser(gated_, splat<V>(kLargest<V>)); }
 
   Formula f_;
   V from_, to_, gated_, gate_slope_;

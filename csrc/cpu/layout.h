@@ -22,6 +22,9 @@ struct Tile {
     return v;
   }
 
+  template <Direction, class U, int kCount>
+  static OC_INLINE void add_along(U (&)[kCount]) {}
+
   template <Direction, class U>
   static OC_INLINE U carry(U v) {
     return v;
@@ -44,17 +47,29 @@ struct Row {
   using Index = Vec<int32_t, kLanes<T>>;
   static constexpr int kRows = 1;
 
+  template <Direction kDirection, int kDistance, class U>
+  static OC_INLINE U shifted(U v, U fill) {
+    return kDirection == Direction::kForward ? shuffle<Window<kLanesOf<U> - kDistance>>(fill, v)
+                                             : shuffle<Window<kDistance>>(v, fill);
+  }
+
   // An inclusive scan over the part of the row that v holds.
   template <Direction kDirection, int kDistance = 1, class U, class Op>
   static OC_INLINE U scan(U v, Op op, Lane<U> identity) {
     if constexpr (kDistance < kLanesOf<U>) {
-      const U fill = splat<U>(identity);
-      const U earlier = kDirection == Direction::kForward
-                            ? shuffle<Window<kLanesOf<U> - kDistance>>(fill, v)
-                            : shuffle<Window<kDistance>>(v, fill);
+      const U earlier = shifted<kDirection, kDistance>(v, splat<U>(identity));
       return scan<kDirection, 2 * kDistance>(op(v, earlier), op, identity);
     } else {
       return v;
+    }
+  }
+
+  // The scan of a sum, in each of several vectors.
+  template <Direction kDirection, int kDistance = 1, class U, int kCount>
+  static OC_INLINE void add_along(U (&v)[kCount]) {
+    if constexpr (kDistance < kLanesOf<U>) {
+      OC_EACH(k, kCount) v[k] += shifted<kDirection, kDistance>(v[k], U{});
+      add_along<kDirection, 2 * kDistance>(v);
     }
   }
 
@@ -73,6 +88,12 @@ struct Row {
   static OC_INLINE V next(V v, V after) { return shuffle<Window<1>>(v, after); }
 };
 
+// Position 0 of a slab, in every lane of its row.
+template <class L, class T>
+OC_INLINE Vec<T> first_of(const T* slab) {
+  return L::template carry<Direction::kBackward>(load<Vec<T>>(slab));
+}
+
 // A running sum along the row, carried in float64.
 template <class Layout, Direction kDirection>
 class RunningSum {
@@ -89,26 +110,43 @@ class RunningSum {
     }
   }
 
-  OC_INLINE V add(V v) {
+  // Replaces each vector by the sums up to it. They come in the order of the sum's direction.
+  template <int kCount>
+  OC_INLINE void add(V (&v)[kCount]) {
     if constexpr (!kFloat) {
-      return advance(total_.low, v);
+      OC_EACH(k, kCount) v[k] = rounded(v[k]);
+      Layout::template add_along<kDirection>(v);
+      OC_EACH(k, kCount) advance(total_.low, v[k]);
     } else {
+      D low[kCount], high[kCount];
+      OC_EACH(k, kCount) {
+        const Wide wide = widen(v[k]);
+        low[k] = wide.low, high[k] = wide.high;
+      }
+      Layout::template add_along<kDirection>(low);
+      Layout::template add_along<kDirection>(high);
       // In a Row both halves of the vector continue one sum.
-      Wide w = widen(v);
       D& second = Layout::kRows == 1 ? total_.low : total_.high;
-      if (kDirection == Direction::kForward) w.low = advance(total_.low, w.low);
-      w.high = advance(second, w.high);
-      if (kDirection == Direction::kBackward) w.low = advance(total_.low, w.low);
-      return narrow(w);
+      OC_EACH(k, kCount) {
+        if (kDirection == Direction::kForward) advance(total_.low, low[k]);
+        advance(second, high[k]);
+        if (kDirection == Direction::kBackward) advance(total_.low, low[k]);
+      }
+      OC_EACH(k, kCount) v[k] = narrow({low[k], high[k]});
     }
   }
 
+  OC_INLINE V add(V v) {
+    V one[] = {v};
+    add(one);
+    return one[0];
+  }
+
  private:
-  static OC_INLINE D advance(D& total, D v) {
-    const D local = Layout::template scan<kDirection>(v, Plus{}, 0.0);
-    const D sum = total + local;
-    total += Layout::template carry<kDirection>(local);
-    return sum;
+  static OC_INLINE void advance(D& total, D& local) {
+    const D step = Layout::template carry<kDirection>(local);
+    local += total;
+    total += step;
   }
 
   Wide total_{};

@@ -6,12 +6,6 @@
 
 namespace oc::OC_TARGET {
 
-// Position 0 of a slab, in every lane of its row.
-template <class L, class T>
-OC_INLINE Vec<T> first_of(const T* slab) {
-  return L::template carry<Direction::kBackward>(load<Vec<T>>(slab));
-}
-
 // Makes the walk's `y` from the sorted logits `x`, which it may replace, and completes `m`.
 template <class L, class T>
 void before_walk(Formula f, int size, const T* x, T* y, T* m) {

@@ -22,7 +22,12 @@ struct Exchange {
   template <class V>
   OC_INLINE void operator()(V& a, V& b) const {
     const V low = Min{}(a, b);
+#ifdef __AVX2__
+    // The integer units are free meanwhile, and words have the same order there.
+    b = bit_cast<V>(greater(bit_cast<Bits<V>>(a), bit_cast<Bits<V>>(b)));
+#else
     b = Max{}(a, b);
+#endif
     a = low;
   }
 };

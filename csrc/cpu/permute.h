@@ -46,7 +46,7 @@ void gather_by_picking(const T* from, const int32_t* order, T* to, int size, Str
 
 // to[i] = from[order[i]] in each row. `to` may be `order`.
 template <int kRows, int kStep, class E>
-void gather(const E* from, const int32_t* order, E* to, int size, Stream ahead = {}) {
+OC_OUTLINE void gather(const E* from, const int32_t* order, E* to, int size, Stream ahead = {}) {
   if constexpr (kRows >= 8) {
     if (size <= kRows * kRows) return gather_by_picking<kRows>(from, order, to, size, ahead);
   }
@@ -59,6 +59,33 @@ void gather(const E* from, const int32_t* order, E* to, int size, Stream ahead =
       OC_UNROLL
       for (int j = 0; j < kPart; ++j) part[j] = from[place<kRows>(order + i, first + j)];
       store(to + i + first, part);
+    }
+  }
+}
+
+// Gathers two slabs of floats, each in place. Zipped into `pairs`, a class's two values are one
+// load.
+template <int kRows>
+OC_OUTLINE void gather_two(float* a, float* b, const int32_t* order, double* pairs, int size,
+                           Stream ahead, Stream also) {
+  using V = Vec<float>;
+  constexpr int kStep = kLanes<float>;
+  for (int i = 0; i < size; i += kStep) {
+    const V u = load<V>(a + i), v = load<V>(b + i);
+    store(pairs + i, shuffle<Zip<0>>(u, v));
+    store(pairs + i + kStep / 2, shuffle<Zip<1>>(u, v));
+  }
+  for (int i = 0; i < size; i += kStep) {
+    ahead.fetch(), also.fetch();
+    OC_EACH(part, kStep / 4) {
+      const auto two = [&](int j) OC_INLINED {
+        return bit_cast<Vec<float, 4>>(
+            Vec<double, 2>{pairs[place<kRows>(order + i, 4 * part + j)],
+                           pairs[place<kRows>(order + i, 4 * part + j + 1)]});
+      };
+      const auto first = two(0), second = two(2);
+      store(a + i + 4 * part, shuffle<Unzip<0>>(first, second));
+      store(b + i + 4 * part, shuffle<Unzip<1>>(first, second));
     }
   }
 }
@@ -86,7 +113,7 @@ void scatter_by_matching(const T* from, const int32_t* order, T* to, int size, S
 
 // to[order[i]] = from[i] in each row.
 template <int kRows, int kStep, class E>
-void scatter(const E* from, const int32_t* order, E* to, int size, Stream ahead = {}) {
+OC_OUTLINE void scatter(const E* from, const int32_t* order, E* to, int size, Stream ahead = {}) {
   if constexpr (kRows >= 8) {
     constexpr int kMost = kRows * 3 / 4;
     if (size <= kMost * kRows) return scatter_by_matching<kMost>(from, order, to, size, ahead);

@@ -3,6 +3,7 @@
 #include "cpu/module.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
+#include "cpu/short_rows.h"
 #include "cpu/slab.h"
 #include "cpu/sort_row.h"
 #include "cpu/walk.h"
@@ -21,7 +22,7 @@ class Worker {
       : args_(args),
         slabs_(arena, args),
         sorter_(arena, args.sorts() ? args.width : 1),
-        by_class_(slabs_.template take<T>(arena)),
+        by_class_(slabs_.template take<T>(arena, args.grad.data ? 2 : 1)),
         y_(slabs_.template take<T>(arena)),
         order_(slabs_.template take<int32_t>(arena)) {
     if (!args.m.data) return;
@@ -32,8 +33,10 @@ class Worker {
 
   void run(int64_t first, int64_t end) {
     if (sums_) memset(sums_, 0, slabs_.size() * sizeof(double));
+    const ShortCut short_cut = kRows > 1 ? find_short_cut(args_) : nullptr;
     for (int64_t slab = first; slab < end; ++slab) {
       slabs_.seek(slab, end);
+      if (short_cut && slabs_.owns_next() && short_cut(args_, slab * kRows)) continue;
       if (m_ && (slab == first || !args_.shared_m)) read_m();
       if (args_.kernel == RowKernel::kSort) {
         sort();
@@ -147,10 +150,19 @@ class Worker {
   }
 
   void backward() {
-    read_sorted();
-    to_walk_order();
-    slabs_.read(args_.grad, by_class_);
-    slabs_.gather(by_class_, order_, by_rank_, slabs_.ahead(args_.grad_m));
+    if (args_.fused()) {
+      slabs_.read(args_.x, y_, -kInfinity<T>);
+      slabs_.read(args_.grad, by_rank_);
+      read_order();
+      if (args_.formula.bottom) slabs_.reverse(order_);
+      slabs_.gather_two(y_, by_rank_, order_, by_class_, slabs_.ahead(args_.grad),
+                        slabs_.ahead(args_.grad_m));
+    } else {
+      read_sorted();
+      to_walk_order();
+      slabs_.read(args_.grad, by_class_);
+      slabs_.gather(by_class_, order_, by_rank_, slabs_.ahead(args_.grad_m));
+    }
 
     const Formula f = args_.formula;
     T* const grad_m = by_class_;

@@ -11,6 +11,13 @@
 #include <immintrin.h>
 #endif
 
+// For a lambda, what OC_INLINE is for a function.
+#define OC_INLINED __attribute__((always_inline))
+// A loop that needs all the registers does better as a function of its own.
+#define OC_OUTLINE __attribute__((noinline))
+// An unrolled loop over vectors that are meant to stay in registers.
+#define OC_EACH(i, count) OC_UNROLL for (int i = 0; i < (count); ++i)
+
 namespace oc::OC_TARGET {
 
 #if defined(__AVX512F__)
@@ -103,6 +110,11 @@ struct Zip {
   static constexpr int source(int i, int n) { return kHalf * n / 2 + i / 2 + i % 2 * n; }
 };
 
+template <int kParity>
+struct Unzip {
+  static constexpr int source(int i, int) { return 2 * i + kParity; }
+};
+
 // Leaves op over all lanes in every lane.
 template <int kDistance = 1, class V, class Op>
 OC_INLINE V reduce(V v, Op op) {
@@ -156,6 +168,37 @@ OC_INLINE bool any(M mask) {
   return _mm_movemask_epi8(bit_cast<__m128i>(mask));
 #else
   return reduce(mask, Min{})[0];
+#endif
+}
+
+// Keeps a product from being fused with the sum that takes it.
+template <class V>
+OC_INLINE V rounded(V product) {
+#ifdef __SSE2__
+  asm("" : "+v"(product));
+#endif
+  return product;
+}
+
+// A byte for each lane.
+OC_INLINE Vec<int32_t> load_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return bit_cast<Vec<int32_t>>(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return bit_cast<Vec<int32_t>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  return cast<int32_t>(load<Vec<uint8_t, kLanes<int32_t>>>(from));
+#endif
+}
+
+OC_INLINE void store_bytes(uint8_t* to, Vec<int32_t> v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i all = bit_cast<__m256i>(v);
+  const __m128i words =
+      _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
+#else
+  store(to, cast<uint8_t>(v));
 #endif
 }
 

@@ -45,8 +45,8 @@ class Slabs {
 
   // A new slab, with room for a few vectors after it.
   template <class E>
-  E* take(Arena& arena) const {
-    return arena.take<E>(capacity());
+  E* take(Arena& arena, int slabs = 1) const {
+    return arena.take<E>(slabs * capacity());
   }
 
   // `end` is where this worker's slabs end.
@@ -55,6 +55,9 @@ class Slabs {
     owns_next_ = slab + 1 < end && first_ + 2 * kRows <= args_.rows() && size_ >= 3;
     rows_ = static_cast<int>(lesser<int64_t>(kRows, args_.rows() - first_));
   }
+
+  // Whether a full slab follows, and is this worker's.
+  bool owns_next() const { return owns_next_; }
 
   // The memory of the slab after this one.
   OC_INLINE Stream ahead(const View& view) const {
@@ -95,6 +98,7 @@ class Slabs {
     const uint32_t last = width_ - 1;
     visit_order(args_.order, [&](auto* data) {
       data += first_ * width_;
+      if (width_ <= kPrefetchWidth) fetch_lines(data, count * sizeof *data, count * sizeof *data);
       // Only a misuse of the registered op can bring an index out of range.
       const auto move = [=](int saved, int i) {
         kWrite ? put(data + saved, order[i]) : put(order + i, lesser<uint32_t>(data[saved], last));
@@ -129,6 +133,20 @@ class Slabs {
       return for_each_present([=](int i, int r) { to[i] = from[order[i] * kRows + r]; });
     }
     OC_TARGET::gather<kRows, kStep>(from, order, to, size_, ahead);
+  }
+
+  // Gathers `a` and `b`, each in place. `spare` has room for both.
+  void gather_two(T* a, T* b, const int32_t* order, T* spare, Stream ahead, Stream also) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (!is_sparse() && size_ > kRows * kRows) {
+        return OC_TARGET::gather_two<kRows>(a, b, order, reinterpret_cast<double*>(spare), size_,
+                                            ahead, also);
+      }
+    }
+    memcpy(spare, a, size_ * sizeof(T));
+    gather(spare, order, a, ahead);
+    memcpy(spare, b, size_ * sizeof(T));
+    gather(spare, order, b, also);
   }
 
   void scatter(const T* from, const int32_t* order, T* to, Stream ahead) const {
@@ -247,7 +265,7 @@ class Slabs {
   T* staging_ = nullptr;
   int64_t first_ = 0;
   int rows_ = 0;
-  bool owns_next_ = false;  // whether a full slab follows, and is this worker's
+  bool owns_next_ = false;
 };
 
 }  // namespace oc::OC_TARGET

@@ -126,28 +126,21 @@ class Sorter<Row<T>> {
     int32_t* const classes = spare_order_;
     int* const starts = starts_;
 
-    // Until the buckets are sorted, the results hold each logit's bucket and its place in it.
-    int32_t* const places = reinterpret_cast<int32_t*>(sorted);
+    // Until the buckets are sorted, `order` holds each logit's bucket.
     const Grid<T> grid(x, width, buckets);
     for (int i = 0; i < width; i += kStep) store(order + i, grid(load<V>(x + i)));
-    store(order + width, splat<Index>(buckets));
     memset(starts, 0, (buckets + 2) * sizeof(int));
-    for (int i = 0; i < width; i += kStep) {
-      const Index bucket = load<Index>(order + i);
-      OC_UNROLL
-      for (int lane = 0; lane < kStep; ++lane) places[i + lane] = starts[bucket[lane] + 1]++;
+    OC_UNROLL
+    for (int i = 0; i < width; ++i) ++starts[order[i] + 2];
+    for (int b = 1; b <= buckets; ++b) starts[b + 1] += starts[b];
+    int* const ends = starts + 1;
+    OC_UNROLL
+    for (int i = 0; i < width; ++i) {
+      const int at = ends[order[i]]++;
+      dealt[at] = x[i], classes[at] = i;
     }
-    for (int b = 0; b < buckets; ++b) starts[b + 1] += starts[b];
-    gather<1, kStep>(starts, order, order, width);
-    for (int i = 0; i < width; i += kStep) {
-      store(order + i, load<Index>(order + i) + load<Index>(places + i));
-      store(places + i, iota<Index>() + i);
-    }
-    scatter<1, kStep>(x, order, dealt, width);
-    scatter<1, kStep>(places, order, classes, width);
 
     // Small neighbours share one network.
-    const int* const ends = starts + 1;
     for (int b = 0, first = 0; first < width; ++b) {
       const int room = greater(1 << ceil_log2(ends[b] - first), kSquare);
       while (b + 1 < buckets && ends[b + 1] - first <= room) ++b;

@@ -15,6 +15,15 @@ OC_INLINE auto out_of_order(V a, V b) {
   return (!(b <= a)) & (a == a);
 }
 
+// A word is the top of the key with the class below it, so equal logits keep their order. `count`
+// is a power of two above every class.
+template <class V>
+OC_INLINE auto tile_word(V x, int index, int count) {
+  const auto key = sort_key(cast<float>(x)) >> (32 - kWordBits);
+  return bit_cast<Vec<float, kLanesOf<V>>>(((key & -count) | index) +
+                                           (kFirstWord + (1 << (kWordBits - 1))));
+}
+
 template <class Layout>
 class Sorter;
 
@@ -33,11 +42,7 @@ class Sorter<Tile<T>> {
     const int width = width_, count = 1 << index_bits_;
     Word* const words = words_;
 
-    // A word is the top of the key with the class below it, so equal logits keep their order.
-    for (int i = 0; i < width; ++i) {
-      const Index key = sort_key(cast<float>(load<V>(x + i * L::kRows))) >> (32 - kWordBits);
-      words[i] = bit_cast<Word>(((key & -count) | i) + (kFirstWord + (1 << (kWordBits - 1))));
-    }
+    for (int i = 0; i < width; ++i) words[i] = tile_word(load<V>(x + i * L::kRows), i, count);
     for (int i = width; i < count; ++i) words[i] = splat<Word>(kPaddingWord);
     sort_lanes(words, count);
 

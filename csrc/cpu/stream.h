@@ -11,9 +11,18 @@ struct Stream {
   int64_t step = 0;
 
   OC_INLINE void fetch() {
-    if (step) __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
     at += step;
   }
 };
+
+// Fetches `bytes` bytes from `distance` past `start`. They may lie outside the tensor.
+OC_INLINE void fetch_lines(const void* start, size_t distance, size_t bytes) {
+  constexpr size_t kLine = 64;
+  const uintptr_t first = reinterpret_cast<uintptr_t>(start) + distance;
+  OC_UNROLL
+  for (size_t i = 0; i < bytes; i += kLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(first + i));
+}
 
 }  // namespace oc::OC_TARGET

@@ -9,6 +9,15 @@ namespace oc {
 constexpr int kTileWidth = 128;
 constexpr int kStridedTileWidth = 1024;
 
+// The widest rows that have a kernel for their own width (cpu/short_rows.h). It permutes by
+// selects, which cost more the fewer lanes they serve.
+constexpr int short_cut_width(int lanes) { return lanes >= 16 ? 16 : lanes >= 8 ? 13 : 0; }
+// How many tiles ahead that kernel fetches its memory.
+constexpr int kTilesAhead = 4;
+
+// The vectors that a walk takes at a time.
+constexpr int kWalkVectors = 4;
+
 // The widest row that one sorting network takes. Wider rows are dealt into buckets first.
 constexpr int kNetworkWidth = 4096;
 constexpr int kMeanBucket = 192;
