@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+_WRITE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
@@ -14,6 +17,11 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
     if target.exists() and not target.is_file():
         raise FileExistsError(f"Cannot write {path}: it is a folder or a device, and not a file.")
+    # Replacing a file takes only the right to write its folder, so its own mode is checked here.
+    if target.exists() and not (target.stat().st_mode & _WRITE and os.access(target, os.W_OK)):
+        raise PermissionError(f"Cannot write {path}: it is read-only. Choose another name.")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: the folder {target.parent} is read-only.")
     return target
 
 
@@ -29,5 +37,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)
+    except OSError as error:
+        reason = error.strerror or str(error).replace(str(draft), str(path))
+        raise type(error)(f"Cannot write {path}: {reason}.") from error
     finally:
         draft.unlink(missing_ok=True)
