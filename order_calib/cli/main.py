@@ -1,5 +1,8 @@
 import argparse
+import csv
 import json
+import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,6 +11,18 @@ from typing import NoReturn
 
 from order_calib.cli import commands
 from order_calib.fitting.fit import METHODS
+
+_INTERRUPTED = 130
+# The library's messages name its keywords, and the command's name its options.
+_OPTIONS = {
+    "probabilities=True": "--probabilities",
+    "probabilities=False": "--logits",
+    "multilabel=True": "--multilabel",
+    "keep_predictions=False": "--no-keep-predictions",
+    "keep_predictions=True": "--keep-predictions",
+    "ignore_index": "--ignore-index",
+    "max_rows": "--max-rows",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,20 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (apply, evaluate):
         command.add_argument("calibrator", type=Path, help="a file that fit wrote")
     for command in (fit, apply, evaluate):
-        command.add_argument("data", type=Path, help="a .npz, .npy, .safetensors, .pt or .csv file")
-        command.add_argument(
-            "labels", type=Path, nargs="?", help="the labels, if they have a file of their own"
-        )
-        command.add_argument(
-            "--label-column", metavar="NAME", help="for CSV: a name, or a number from 0"
-        )
-        command.add_argument(
-            "--ignore-column",
-            metavar="NAME",
-            action="append",
-            default=[],
-            help="for CSV; repeatable",
-        )
+        _add_input(command)
     for command in (fit, apply):
         command.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     for command in (fit, evaluate):
@@ -58,16 +60,74 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--method", choices=METHODS, default="auto", help="the last four can change predictions"
     )
-    fit.add_argument("--probabilities", action="store_true", help="the scores are probabilities")
     fit.add_argument("--dim", type=int, default=-1, help="the axis of classes (default: the last)")
+    fit.set_defaults(multilabel=False)  # INTERIM
     fit.add_argument("--seed", type=int, default=0)
     apply.add_argument("--proba", action="store_true", help="write probabilities, and not logits")
+    # On apply, --probabilities would read as a request for them.
+    for command in (fit, apply, evaluate):
+        kind = command.add_mutually_exclusive_group()
+        if command is fit:
+            kind.add_argument(
+                "--probabilities",
+                action="store_const",
+                const=True,
+                help="the scores are probabilities",
+            )
+        kind.add_argument(
+            "--logits",
+            dest="probabilities",
+            action="store_const",
+            const=False,
+            help="the input is logits, although it looks like probabilities",
+        )
     return parser
 
 
+def _add_input(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "data", type=Path, help="a .csv, .tsv, .txt, .parquet, .npz, .npy, .safetensors or .pt file"
+    )
+    command.add_argument(
+        "labels", type=Path, nargs="?", help="the labels, if they have a file of their own"
+    )
+    command.add_argument(
+        "--class-names",
+        type=lambda text: [name.strip() for name in next(csv.reader([text]), [])],
+        metavar="A,B",
+        help="the labels' names in the order of the scores; for one score, the positive one last",
+    )
+    table = command.add_argument_group(
+        "tables",
+        "COLUMNS is a list with commas of names, numbers from 0, or patterns like 'logit_*'.",
+    )
+    for option, meaning in [
+        ("--score-columns", "the scores, in the order of the classes"),
+        ("--label-column", "the labels; several for multi-label rows"),
+        ("--id-column", "what joins a file of labels to the scores"),
+        ("--ignore-column", "leave these out"),
+    ]:
+        table.add_argument(option, metavar="COLUMNS", action="append", default=[], help=meaning)
+    table.add_argument("--group-column", metavar="NAME", help="each row's independent example")
+    table.add_argument("--weight-column", metavar="NAME", help="each row's weight")
+    table.add_argument(
+        "--encoding", default="utf-8", help="for text with no byte-order mark (default: utf-8)"
+    )
+
+
+def _with_options(text: str) -> str:
+    for keyword, option in _OPTIONS.items():
+        text = re.sub(rf"(?<![\w'/]){keyword}(?![\w'/]|\.\w)", option, text)
+    return text
+
+
 def _say(kind: str, message: object) -> None:
-    text = " ".join(str(message).split()).replace("probabilities=True", "--probabilities")
-    print(f"order-calib: {kind}: {text}", file=sys.stderr)
+    print(f"order-calib: {kind}: {_with_options(' '.join(str(message).split()))}", file=sys.stderr)
+
+
+def _as_json(result: object) -> str:
+    """JSON has no infinity, which is the NLL of a label with probability 0, and no NaN."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -75,10 +135,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(record=True) as caught:
             result, text = args.run(args)
+    except KeyboardInterrupt:
+        print("order-calib: interrupted.", file=sys.stderr)
+        return _INTERRUPTED
     except (ImportError, OSError, TypeError, ValueError) as error:
         _say("error", error)
         return 1
     for warning in caught:
         _say("warning", warning.message)
-    print(json.dumps(result, indent=2) if args.json else text)
+    text = _as_json(result) if args.json else _with_options(text)
+    # A class's name may be more than the terminal can show.
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `head`, which has read all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if result.get("passed", True) else 1

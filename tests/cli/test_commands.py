@@ -1,3 +1,4 @@
+import csv
 import json
 import pickle
 import subprocess
@@ -10,12 +11,14 @@ import safetensors.torch
 import torch
 
 import order_calib as oc
+from order_calib.cli import data
 from order_calib.cli.check import run_check
 from order_calib.cli.main import main
 from tests.samples import miscalibrated
 
 X, LABELS = miscalibrated(200, 3)
 ARRAYS = {"logits": X.numpy(), "labels": LABELS.numpy()}
+NAMES, HALVES = np.array(["a", "b", "c"]), (slice(100), slice(100, None))
 TEMPERATURE = oc.fit(X, LABELS, method="temperature").report.temperature
 
 
@@ -57,6 +60,21 @@ FORMS = {
         torch.save, {"logits": X.clone().requires_grad_(), "labels": LABELS}, "d.pt"
     ),
     "pt pair": lambda: written(torch.save, (X, LABELS), "d.pt"),
+    "pt batches": lambda: written(
+        torch.save, list(zip(X.split(64), LABELS.split(64), strict=True)), "d.pt"
+    ),
+    "pt two batches": lambda: written(
+        torch.save, [{"logits": X[rows], "labels": LABELS[rows]} for rows in HALVES], "d.pt"
+    ),
+    "pt lists": lambda: written(
+        torch.save, {"logits": X.split(100), "labels": LABELS.split(100)}, "d.pt"
+    ),
+    "pt rows": lambda: written(torch.save, {"logits": list(X), "labels": LABELS.tolist()}, "d.pt"),
+    "labels from 1": lambda: saved(logits=X, labels=LABELS + 1),
+    "named labels": lambda: saved(logits=X, labels=NAMES[LABELS], class_names=NAMES),
+    "a labels file over the archive's": lambda: (
+        np.save("labels.npy", LABELS) or saved(val_logits=X, val_labels=LABELS * 0) + " labels.npy"
+    ),
     "csv": table,
     "from Excel": lambda: table(
         "Label;a;b;c", "{3};{0};{1};{2}\n;;;", encoding="utf-8-sig", newline="\r\n"
@@ -80,17 +98,32 @@ def test_every_form_gives_the_same_fit(run, form):
     assert oc.load("out").report.rows == 200
 
 
-def test_fit_scores_only_rows_that_it_did_not_fit(run, monkeypatch):
-    calls, real_fit, real_update = [], oc.fit, oc.metrics.Accumulator.update
-    monkeypatch.setattr(
-        oc, "fit", lambda *a, **k: calls.append(k["sample_weight"]) or real_fit(*a, **k)
-    )
-    monkeypatch.setattr(
-        oc.metrics.Accumulator, "update", lambda *a: calls.append(a[3]) or real_update(*a)
-    )
-    assert "Before" in run("fit data.npz -o out --method temperature")[1]
-    _, fitted_on, *scored_on = calls
-    assert all(weights.sum() == 40 and not (weights * fitted_on).any() for weights in scored_on)
+@pytest.mark.parametrize("copies", [1, 4])
+def test_fit_scores_only_examples_that_it_did_not_fit(run, monkeypatch, copies):
+    weights = []
+    for module, name in [(oc, "fit"), (oc.metrics, "compare")]:
+
+        def spy(*args, real=getattr(module, name), **options):  # noqa: B008
+            weights.append(options["sample_weight"])
+            return real(*args, **options)
+
+        monkeypatch.setattr(module, name, spy)
+    name = saved(logits=X.repeat(copies, 1), labels=LABELS.repeat(copies))
+    assert "Temperature   " in run(f"fit {name} -o out --method temperature")[1]
+    fitted_on, scored_on = (w.view(copies, -1).any(0) for w in weights[1:])
+    assert scored_on.sum() == 40 and torch.equal(fitted_on, ~scored_on)
+
+
+@pytest.mark.parametrize("kind", ["logits", "probs"])
+@pytest.mark.parametrize("one_score", [False, True])
+def test_the_temperature_row_is_temperature_scaling(run, kind, one_score):
+    x, labels = (X[:, 0] - X[:, 1], LABELS == 0) if one_score else (X, LABELS)
+    if kind == "probs":
+        x = x.double().sigmoid() if one_score else x.double().softmax(1)
+    run(f"fit {saved(**{kind: x}, labels=labels)} -o out")
+    scaled = oc.fit(x, labels, method="temperature", probabilities=kind == "probs")(x)
+    found = json.loads(run("evaluate out bad.npz --json")[1])["temperature"]["nll"]
+    assert found == pytest.approx(oc.metrics.nll(scaled, labels), rel=1e-4)
 
 
 def test_a_file_with_splits_is_fitted_on_one_and_scored_on_the_other(run):
@@ -120,6 +153,38 @@ def test_apply(run):
     np.testing.assert_array_equal(text, np.column_stack([calibrator(X), LABELS]))
 
 
+def test_apply_keeps_every_row_and_cell_and_text_stays_text(run):
+    run(f"fit {table()} -o out --method temperature")
+    ids = ["007", "=1+1", "-5", "@home", "'+x", " NA", "1e3", 'é, "x"']
+    rows = [[name, *x.tolist(), "1.50"] for name, x in zip(ids, X, strict=False)]
+    rows.insert(2, [""] * 5)
+    with open("new.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["id", "a", "b", "c", "=weight"], *rows])
+    for line in ("new.csv -o once.csv", "once.csv -o twice.csv"):
+        assert run(f"apply out {line} --score-columns a,b,c")[0] == 0
+    once, twice = (
+        list(csv.reader(Path(n).read_text("utf-8").splitlines())) for n in ("once.csv", "twice.csv")
+    )
+    kept = ["id", "007", "'=1+1", "", "-5", "'@home", "'+x", " NA", "1e3", 'é, "x"']
+    assert [row[0] for row in once] == [row[0] for row in twice] == kept
+    assert [row[4] for row in once[:5]] == ["'=weight", "1.50", "1.50", "", "1.50"]
+    assert list(map(float, once[4][1:4])) == pytest.approx(
+        oc.load("out")(X[2:3])[0].tolist(), abs=1e-5
+    )
+    assert "line 4 is empty" in run("apply out new.csv -o a.npy --score-columns a,b,c")[2]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.parquet", "a.npz"])
+def test_what_apply_writes_can_be_read_again(run, name):
+    run(f"fit {table()} -o out --method temperature")
+    table("file;a;b;c;label", "f{4};{0};{1};{2};{3}")
+    Path("data.csv").write_text(Path("data.csv").read_text().replace(".", ","))
+    run(f"apply out data.csv -o {name}")
+    split = data.read(Path(name))[""]
+    torch.testing.assert_close(split.scores, oc.load("out")(X.double()))
+    assert split.labels.tolist() == LABELS.tolist() and split.read_as["not used"] == ["file"]
+
+
 def cut_short():
     Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:500])
     return "cut.npz"
@@ -130,6 +195,10 @@ def saved(**arrays):
     return "bad.npz"
 
 
+def split_archive(val, test, kind="logits"):
+    return saved(val_logits=val, val_labels=LABELS, test_labels=LABELS, **{f"test_{kind}": test})
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -137,7 +206,7 @@ def saved(**arrays):
         (lambda: f"fit {cut_short()} -o out", "cut short"),
         (lambda: f"fit {saved(x=X)} -o out", "needs arrays named logits"),
         (lambda: f"fit {saved(logits=X)} -o out", "no labels"),
-        (lambda: f"fit {saved(logits=X, labels=LABELS + 1)} -o out", "has the label 3"),
+        (lambda: f"fit {saved(logits=X, labels=LABELS * 2)} -o out", "has the label 4"),
         (lambda: f"fit {saved(logits=X.softmax(1), labels=LABELS)} -o out", "--probabilities"),
         (lambda: f"fit {saved(logits=np.array([{}]))} -o out", "numpy.savez"),
         (
@@ -148,20 +217,40 @@ def saved(**arrays):
             "numpy.savez",
         ),
         (lambda: f"fit {written(torch.save, ARRAYS, 'd.pt')} -o out", "numpy.savez"),
-        (lambda: f"fit {table(row='{0},{1},,{3}')} -o out", "line 2 has '' in column 'c'"),
-        (lambda: f"fit {table(row='{0},{1},{3}')} -o out", "line 2 has 3 cells"),
         (
-            lambda: f"fit {table('a,b,c,n,label', '{0},{1},{2},{4},{3}')} -o out",
-            "'n' holds only whole numbers",
+            lambda: f"fit {written(torch.save, list(X), 'd.pt')} -o out",
+            "could be a row, or a batch",
         ),
-        (lambda: f"fit {table(encoding='utf-16')} -o out", "not UTF-8"),
+        (
+            lambda: f"fit {table(row='{0},{1},inf,{3}')} -o out",
+            "data.csv: line 2 holds NaN or +inf",
+        ),
+        (lambda: f"fit {split_archive(X, X)} data.npz -o out", "could belong to either"),
+        (
+            lambda: f"fit {split_archive(X, X.softmax(1), 'probs')} -o out",
+            "'test_probs' in bad.npz holds probabilities",
+        ),
+        (lambda: f"fit {split_archive(X, X.softmax(1))} -o out", "look like probabilities"),
+        (
+            lambda: f"fit {split_archive(X.softmax(1), X)} -o out --probabilities",
+            "takes probabilities",
+        ),
+        (lambda: f"apply out {saved(logits=X.softmax(1))} -o a.npy", "look like probabilities"),
+        (lambda: f"evaluate out {saved(logits=X.softmax(1), labels=LABELS)}", "--logits"),
+        (lambda: Path("out").chmod(0o444) or "fit data.npz -o out", "out: it is read-only"),
+        (
+            lambda: (
+                f"fit {saved(logits=torch.cat([X, X[:, :1] - 9], 1), labels=LABELS + 1)} -o out"
+            ),
+            "count from 1",
+        ),
         (lambda: "fit data.npz -o data.npz", "would be overwritten"),
         (lambda: f"fit data.npz -o {table()}", "is not a calibrator"),
         (lambda: "fit data.npz -o nowhere/out", "no folder"),
         (lambda: "fit data.npz -o out --plot out.txt", ".png"),
         (lambda: "apply out data.npz -o data.npz", "would be overwritten"),
         (lambda: f"apply out {saved(logits=X[:, :2])} -o a.npy", "3 classes"),
-        (lambda: f"apply out {saved(logits=X * torch.nan)} -o a.npy", "Row 0 holds NaN"),
+        (lambda: f"apply out {saved(logits=X * torch.nan)} -o a.npy", "bad.npz: row 0 holds NaN"),
         (lambda: "evaluate data.npz out", "not a safetensors file"),
     ],
 )
@@ -173,6 +262,39 @@ def test_a_mistake_gives_one_line_and_overwrites_nothing(run, line, message):
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [
+        (KeyboardInterrupt(), 130, "interrupted."),
+        (OSError(28, "No space left", ".draft"), 1, "error: Cannot write a.npy: No space left."),
+    ],
+)
+def test_a_write_that_stops_gives_one_line_and_leaves_the_old_file(
+    run, monkeypatch, error, status, message
+):
+    def stop(file, _):
+        file.write(b"half")
+        raise error
+
+    run("fit data.npz -o out --method temperature")
+    Path("a.npy").write_text("old")
+    monkeypatch.setattr(np, "save", stop)
+    assert run("apply out data.npz -o a.npy") == (status, "", f"order-calib: {message}\n")
+    assert Path("a.npy").read_text() == "old" and len(list(Path().iterdir())) == 3
+
+
+def test_json_has_no_infinity(run):
+    sure = torch.eye(3)[X.argmax(1)]
+    run(f"fit {saved(probs=sure, labels=LABELS)} -o out --method temperature")
+    printed = run("evaluate out bad.npz --json")[1]
+    assert json.loads(printed, parse_constant=pytest.fail)["before"]["nll"] is None
+
+
+def test_only_a_table_imports_pandas():
+    code = "import sys, order_calib.cli.main; sys.exit('pandas' in sys.modules)"
+    subprocess.check_call([sys.executable, "-c", code])
 
 
 def test_check_passes_as_a_module():

@@ -1,13 +1,14 @@
 import math
 
 import calibration as oracle
+import numpy as np
 import pytest
 import torch
 from sklearn import metrics as sklearn
+from sklearn.calibration import calibration_curve
 
-import order_calib as oc
 from order_calib import metrics
-from tests.samples import fitted, miscalibrated, real_logits
+from tests.samples import miscalibrated, real_logits
 
 X, LABELS = miscalibrated(1003, 5)
 X = X / 4
@@ -80,15 +81,62 @@ def test_the_papers_raw_figures():
     assert metrics.ece(x, labels) == pytest.approx(0.0550, abs=5e-5)
 
 
-def test_plots_show_the_bins_and_the_curve():
-    upper, _, lower, _ = oc.plots.reliability(X, X / 2, LABELS).axes
-    assert f"{metrics.ece(X, LABELS):.2%}" in upper.get_title()
-    assert sum(bar.get_height() for bar in lower.patches) == len(X)
-    knots, values = map(
-        torch.as_tensor, oc.plots.diagonal(fitted("diag")).axes[0].lines[0].get_data()
+@pytest.mark.parametrize("metric", ORACLES)
+def test_probabilities_are_not_taken_for_logits(metric):
+    for scores, labels in [(P, Y), (P[:, 0], Y == 0), (P.round(2), Y)]:
+        with pytest.raises(ValueError, match="pass probabilities=True"):
+            metric(scores, labels)
+    assert metric(P, Y, probabilities=False) == pytest.approx(metric(P - 3, Y))
+
+
+def test_a_stream_is_judged_on_all_its_rows():
+    total = metrics.Accumulator()
+    for row in range(30):
+        total.update(P[row : row + 1, 0], Y[row : row + 1] == 0)
+    with pytest.raises(ValueError, match="pass probabilities=True"):
+        metrics.Accumulator().merge(total).ece()
+    scores, labels = [*P[:30, 0], -2.0], [*(Y[:30] == 0), False]
+    assert total.update([-2.0], [0]).nll() == pytest.approx(metrics.nll(scores, labels))
+
+
+def test_one_score_is_judged_by_the_positive_class():
+    labels = torch.arange(10_000) < 100
+    assert metrics.ece(torch.full((10_000,), 0.16), labels, probabilities=True) == pytest.approx(
+        0.15
     )
-    torch.testing.assert_close(
-        fitted("diag").map(knots[:, None])[:, 0], values.float(), atol=1e-4, rtol=0
+
+    p, y = P[:, 0], Y == 0
+    happened, claimed = calibration_curve(y, p, n_bins=15)
+    sizes = np.bincount(np.ceil(p * 15).astype(int) - 1)
+    expected = np.average(abs(happened - claimed), weights=sizes[sizes > 0])
+    assert metrics.ece(p, y, probabilities=True) == pytest.approx(expected)
+    assert metrics.ece(torch.tensor(p).logit(), y) == pytest.approx(expected)
+    assert metrics.brier(p, y, probabilities=True) == pytest.approx(
+        2 * sklearn.brier_score_loss(y, p)
     )
-    with pytest.raises(ValueError, match="no DIAG"):
-        oc.plots.diagonal(fitted("vector"))
+    assert metrics.debiased_ece(p, y, probabilities=True) == pytest.approx(
+        oracle.get_calibration_error(p, y.astype(int))
+    )
+
+
+@pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.parametrize("metric", ORACLES)
+def test_each_known_cell_of_a_multilabel_row_counts_as_one_score(metric, probabilities):
+    labels = (torch.rand(X.shape) < (X / 2).sigmoid()).long()
+    labels[::7, 1] = labels[:, 4] = -100
+    scores = X.double().sigmoid() if probabilities else X
+    found = metric(scores, labels, multilabel=True, probabilities=probabilities)
+    each = [(scores[:, i], labels[:, i]) for i in range(4)]
+    if metric is metrics.classwise_ece:
+        expected = np.mean([metrics.ece(*cells, probabilities=probabilities) for cells in each])
+    elif metric is metrics.marginal_error:
+        errors = [metrics.debiased_ece(*cells, probabilities=probabilities) for cells in each]
+        expected = np.mean(np.square(errors)) ** 0.5
+    else:
+        expected = metric(scores.flatten(), labels.flatten(), probabilities=probabilities)
+    assert found == pytest.approx(expected)
+
+
+def test_one_score_and_whole_rows_do_not_mix():
+    with pytest.raises(ValueError, match="same kind of rows"):
+        metrics.Accumulator().update(X, LABELS).update(X[:, 0], LABELS == 0)

@@ -1,0 +1,114 @@
+"""95 % intervals for weighted means over rows, of which only whole examples are independent."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from order_calib.independence.student import Z, student_95
+
+# With fewer examples, there is too little to resample, and intervals are Student's.
+FEWEST_TO_RESAMPLE = 10
+_TAILS, _RESAMPLES = (0.025, 0.975), 2000
+# More examples are dealt into this many lots, which are as independent as they are.
+_MOST_LOTS = 1000
+# A variance this far under its terms is their rounding.
+_ROUNDING = 1e-9
+
+
+class Estimate(NamedTuple):
+    """A value and its 95 % interval, whose ends are NaN where there is none."""
+
+    value: float
+    low: float
+    high: float
+
+    def clipped(self, lowest: float, highest: float) -> "Estimate":
+        return Estimate(self.value, max(self.low, lowest), min(self.high, highest))
+
+
+class Resampler:
+    """Draws examples with replacement, and uses the same draws for every figure.
+
+    A mean is given by its `terms`: each row's value times its weight.
+
+    Args:
+        examples: Each row's independent example, numbered from 0 with no gap.
+        weights: Each row's weight.
+    """
+
+    def __init__(self, examples: Tensor, weights: Tensor, seed: int) -> None:
+        generator, count = torch.Generator().manual_seed(seed), int(examples.max()) + 1
+        self._lots = lots = min(count, _MOST_LOTS)
+        self._lot = torch.randperm(count, generator=generator, device="cpu")[examples] % lots
+        self._weights = self._lot.bincount(weights)
+        self._even_size = float(weights.sum() ** 2 / examples.bincount(weights).square().sum())
+        drawn = torch.randint(lots, (_RESAMPLES, lots), generator=generator, device="cpu")
+        ones = weights.new_ones(()).expand(drawn.shape)
+        self._counts = weights.new_zeros(drawn.shape).scatter_add_(1, drawn, ones)
+
+    def studentised(self, terms: Tensor) -> Estimate:
+        """The bootstrap of a mean over its own standard error, which holds up under skew."""
+        value, misses, error = self._spread(terms)
+        plain = self.around(value, error)
+        if self._lots < FEWEST_TO_RESAMPLE or not math.isfinite(error):
+            return plain
+        weights = self._weights
+        columns = [misses, weights, misses.square(), misses * weights, weights.square()]
+        miss, weight, squares, products, weight_squares = (self._counts @ torch.stack(columns, 1)).T
+        shifts = miss / weight
+        variances = squares - 2 * shifts * products + shifts.square() * weight_squares
+        errors = variances.clamp(min=0).sqrt() / weight
+        # A draw that misses the few rows that differ has no spread to be measured by.
+        steps = torch.where(variances > _ROUNDING * squares, shifts * error / errors, shifts)
+        below, above = steps.quantile(steps.new_tensor(_TAILS)).tolist()
+        # Skew lengthens one side, and with few examples it shortens the other too far.
+        return Estimate(value, min(value - above, plain.low), max(value - below, plain.high))
+
+    def symmetric(self, terms: Tensor) -> Estimate:
+        """For terms that are too lumpy to be studentised."""
+        value, _, error = self._spread(terms)
+        return self.around(value, error)
+
+    def share(self, terms: Tensor) -> Estimate:
+        """For values of 0 and 1, where a sample with no 0 still leaves doubt."""
+        value, low, high = self.symmetric(terms)
+        if math.isnan(low):
+            return Estimate(value, low, high)
+        variance = ((high - low) / (2 * Z)) ** 2
+        size = value * (1 - value) / variance if variance > _ROUNDING**2 else self._even_size
+        ends = wilson(terms.new_tensor(value), terms.new_tensor(size))
+        return Estimate(value, *map(float, ends))
+
+    def absolute_sums(self, terms: Tensor, kinds: Tensor) -> Tensor:
+        """For each draw, the sum over kinds of each kind's absolute sum, over the draw's weight.
+
+        `terms` and `kinds` have a column for each cell of a row.
+        """
+        count = int(kinds.max()) + 1
+        places = (self._lot[:, None] * count + kinds).flatten()
+        sums = places.bincount(terms.flatten(), self._lots * count).view(self._lots, count)
+        return (self._counts @ sums).abs().sum(1) / (self._counts @ self._weights)
+
+    def around(self, value: float, error: float) -> Estimate:
+        """Student's interval, from the spread that resampling gives to a value."""
+        if self._lots == 1:
+            return Estimate(value, math.nan, math.nan)
+        reach = student_95(self._lots - 1) * error * math.sqrt(self._lots / (self._lots - 1))
+        return Estimate(value, value - reach, value + reach)
+
+    def _spread(self, terms: Tensor) -> tuple[float, Tensor, float]:
+        sums, total = self._lot.bincount(terms), self._weights.sum()
+        value = float(sums.sum() / total)
+        misses = sums - value * self._weights
+        return value, misses, float(misses.norm() / total)
+
+
+def wilson(share: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """Wilson's interval for a share of `size` independent rows."""
+    share, pull = share.clamp(0, 1), Z**2 / size
+    centre = (share + pull / 2) / (1 + pull)
+    reach = (pull * share * (1 - share) + pull**2 / 4).sqrt() / (1 + pull)
+    low, high = (centre - reach).clamp(min=0), (centre + reach).clamp(max=1)
+    return low.minimum(share), high.maximum(share)
