@@ -52,6 +52,13 @@ def read(path: Path, request: Request | None = None) -> dict[str, Split]:
         from order_calib.cli.tables.read import check_assumed
 
         check_assumed(splits[""], columns, request)
+    first = next(iter(splits.values()))
+    count = first.width(request.dim) if request.multilabel else first.count(request)
+    if request.class_names and len(request.class_names) != count:
+        raise ValueError(
+            f"{path} has {count} classes, and their names would be "
+            f"{names.listed(request.class_names)}. --class-names needs one for each."
+        )
     for role, column in (("weights", request.weight_column), ("groups", request.group_column)):
         if column and not any(role in split.read_as for split in splits.values()):
             raise ValueError(f"There is no column {column!r} to take the {role} from.")

@@ -17,7 +17,8 @@ def from_names(cells: np.ndarray, classes: Sequence[str] | None, count: int) -> 
     words, rows = np.unique(cells.astype(str), return_inverse=True)
     choices = [classes] if classes else []
     if count == 2:
-        choices += _NO_AND_YES
+        turned = classes and tuple(map(names.bare, classes[::-1])) in _NO_AND_YES
+        choices += [pair[::-1] if turned else pair for pair in _NO_AND_YES]
     found = [np.array(names.find(words.tolist(), choice), float)[rows] for choice in choices]
     best = min(found, key=lambda numbers: np.isnan(numbers).sum(), default=None)
     return np.full(cells.shape, np.nan) if best is None else best.reshape(cells.shape)

@@ -11,9 +11,9 @@ LABELS = (
 WEIGHTS = ("sample_weight", "weight")
 GROUPS = ("group", "groups")
 # What a data frame calls the numbers of its rows.
-COUNTERS = ("", "unnamed: 0", "index", "idx")
+COUNTERS = ("", "#", "unnamed: 0", "index", "idx")
 IDS = ("id", *COUNTERS)
-ROLES = {*LABELS, *WEIGHTS, *GROUPS, *IDS} - {""}
+ROLES = {*LABELS, *WEIGHTS, *GROUPS, *IDS} - {"", "#"}
 MOST_LISTED = 8
 
 _SCORE = r"(?:y_)?(?:logits?|scores?|prob(?:s|a|ability|abilities)?|log_?probs?)"

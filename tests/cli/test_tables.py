@@ -103,6 +103,7 @@ SAME = {
     "spaces": case(csv().replace(",", " , ")),
     "empty rows": case(with_line(2, "", with_line(5, ",,,", with_line(9, "  "))) + ",,,\n\n"),
     "text": case(CLEAN.assign(note=['a, "b"; 1 2 3\nc', "42", "x"] * 30, day="2024-01-02")),
+    "long text": case(CLEAN.assign(note=["x" * 200_000, *IDS[1:]])),
     "brackets out of order": case(
         named("logit[1]", "logit[2]", "logit[10]", "y").iloc[:, [2, 0, 1, 3]]
     ),
@@ -162,6 +163,13 @@ REFUSED = {
     "column 'age' stands beside 'score'": case(
         named("score", "age", "label", frame=CLEAN.iloc[:, 1:])
     ),
+    "column 'loss' is never negative": case(
+        pd.DataFrame({"z": X[:, 0] - 1, "loss": abs(X[:, 1]), "y": Y == 0})
+    ),
+    "column 'rate' holds only one value": case(
+        pd.DataFrame({"z": X[:, 0], "rate": 1.5, "y": Y == 0})
+    ),
+    "--class-names needs one for each": case(CLEAN, class_names=["a", "b"]),
     "column 'other' is not named like": case(named("c0", "c1", "other", "label")),
     "more than one set of scores": case(SCORES.add_prefix("logit_").join(SCORES.add_prefix("p_"))),
     "would belong to column 'bird', and score highest in 'plane'": case(CLEAN.iloc[:, ::-1]),
@@ -235,6 +243,16 @@ def test_one_score(read, header, labels, options):
 def test_a_header_of_0_over_one_score_is_no_row(read, options):
     split = read(csv(pd.Series(X[:, 0]), **options), pd.Series(1 * (Y == 0)))
     np.testing.assert_array_equal(np.c_[split.scores, split.labels], np.c_[X[:, 0], Y == 0])
+
+
+def test_true_is_the_positive_column_wherever_it_stands(read):
+    split = read(pd.DataFrame({"pos": X[:, 0], "neg": X[:, 1], "label": Y == 0}))
+    np.testing.assert_array_equal(split.labels, Y != 0)
+
+
+def test_a_reference_class_and_a_masked_one_are_scores(read):
+    split = read(named("c0", "c1", "c2", "label").assign(c0=0, c3=-np.inf), scored=False)
+    assert split.read_as["scores"] == ["c0", "c1", "c2", "c3"]
 
 
 def test_the_positive_class_is_never_guessed(read):

@@ -14,6 +14,9 @@ from order_calib.cli.tables.table import Table
 
 # Fewer rows than this can be whole numbers, or lie from 0 to 1, by chance.
 _ROWS_TO_SUSPECT = 8
+_BY_CHANCE = 1e-6
+# Columns that add up to 1 this nearly are probabilities, whatever else they look like.
+_SUM_TOLERANCE = 0.05
 # A number with signs around it, such as 12 % or (3.5), which must not pass for text.
 _NEARLY_A_NUMBER = re.compile(r"\W*\d[\d.,' ]*(e[-+]?\d+)?\W*|\W*(inf|nan)", re.IGNORECASE)
 _LABEL_OF_A_CLASS = re.compile(r"(labels?|target|y|is|true)[_.:\s\[]+.+")
@@ -187,19 +190,18 @@ def _find_scores(table: Table, columns: Columns, numeric: list[int]) -> None:
         fractions = [i for i in numeric if _has_fractions(table, i)]
         if len(fractions) == 1 and names.is_one_score(table.names[fractions[0]]):
             numeric = fractions
-        _refuse_strangers(table, numeric)
+        if len(numeric) > 1:
+            _refuse_odd_names(table, numeric)
+            _refuse_odd_values(table, numeric)
         columns.scores = _by_number(table, numeric)
         numbered = table.has_header and names.numbers([table.names[i] for i in numeric])
         columns.assumed = not numbered and len(numeric) > 1
 
 
-def _refuse_strangers(table: Table, numeric: list[int]) -> None:
-    """Refuses a column of numbers that is not like the others."""
-    if len(numeric) < 2:
-        return
+def _refuse_odd_names(table: Table, numeric: list[int]) -> None:
     for i in numeric:
         name = table.names[i]
-        if not name.strip() or names.fold(name) in names.COUNTERS:
+        if names.fold(name) in names.COUNTERS:
             refuse_column(table, i, "holds fractions under no name of its own")
         if names.is_one_score(name) or (len(numeric) == 2 and names.score_stem(name)):
             other = next(j for j in numeric if j != i)
@@ -208,26 +210,35 @@ def _refuse_strangers(table: Table, numeric: list[int]) -> None:
     if 2 <= len(numbered) < len(numeric) and names.numbers([table.names[i] for i in numbered]):
         other = next(i for i in numeric if i not in numbered)
         refuse_column(table, other, f"is not named like {table.listed(numbered)}")
-    is_numbered = table.has_header and names.numbers([table.names[i] for i in numeric])
-    if len(table.frame) < _ROWS_TO_SUSPECT:
+
+
+def _refuse_odd_values(table: Table, numeric: list[int]) -> None:
+    finite = {i: table.numbers(i)[np.isfinite(table.numbers(i))] for i in numeric}
+    # The rest are masked classes, or hold cells that are refused one by one.
+    finite = {i: values for i, values in finite.items() if len(values) >= _ROWS_TO_SUSPECT}
+    if len(finite) < 2 or np.allclose(sum(map(table.numbers, numeric)), 1, atol=_SUM_TOLERANCE):
         return
-    whole = [i for i in numeric if not _has_fractions(table, i)]
-    for i in whole if len(whole) < len(numeric) else ():
-        values = table.numbers(i)
-        if not np.isfinite(values).any():
-            continue  # a masked class, or cells that are refused one by one
-        # A reference class has logits of 0, and a rare one probabilities of 0 and 1.
-        is_class = not values[np.isfinite(values)].any() or _add_up_to_one(table, numeric)
-        if not is_class and not (is_numbered and (values == values[0]).all()):
+    numbered = names.numbers([table.names[i] for i in numeric])
+    fractions = any(_has_fractions(table, i) for i in finite)
+    for i, values in finite.items():
+        constant = values.min() == values.max()
+        if constant and numbered:
+            continue  # a reference class
+        if fractions and not _has_fractions(table, i):
             refuse_column(table, i, "holds only whole numbers")
-    unit = [i for i in numeric if _lies_in_unit_range(table.numbers(i))]
-    if not is_numbered and 0 < len(unit) < len(numeric):
-        negative = [i for i in numeric if (table.numbers(i) < 0).any()]
-        if negative:
-            refuse_column(table, unit[0], "lies from 0 to 1, and the other scores do not")
-        other = next(i for i in numeric if i not in unit)
-        if len(unit) > 1 and _add_up_to_one(table, unit) and table.numbers(other).any():
-            refuse_column(table, other, "stands beside probabilities that add up to 1")
+        if constant and any(np.ptp(other) for other in finite.values()):
+            refuse_column(table, i, "holds only one value")
+    if numbered and table.has_header:
+        return
+    negative = {i: (values < 0).mean() for i, values in finite.items() if values.any()}
+    for i in (i for i in negative if not negative[i] and any(negative.values())):
+        if finite[i].max() <= 1:
+            refuse_column(table, i, "lies from 0 to 1, and the other scores do not")
+        # The chance that a column with the others' share of negative rows has none.
+        if (1 - np.median([negative[j] for j in negative if j != i])) ** len(
+            finite[i]
+        ) < _BY_CHANCE:
+            refuse_column(table, i, "is never negative, and the other scores often are")
 
 
 def refuse_column(table: Table, column: int, reason: str) -> NoReturn:
@@ -254,11 +265,3 @@ def _holds_numbers(table: Table, column: int) -> bool:
 def _has_fractions(table: Table, column: int) -> bool:
     values = table.numbers(column)
     return bool((np.isfinite(values) & (values != values.round())).any())
-
-
-def _lies_in_unit_range(values: np.ndarray) -> bool:
-    return bool(((values >= 0) & (values <= 1)).all() and values.any())
-
-
-def _add_up_to_one(table: Table, columns: list[int]) -> bool:
-    return bool(np.allclose(sum(map(table.numbers, columns)), 1, atol=0.05))

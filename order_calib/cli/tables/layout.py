@@ -11,6 +11,7 @@ from order_calib.cli import names
 
 HEAD_LINES = 60
 NUMBER = re.compile(r"[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?|nan)", re.I)
+_LONGEST_CELL = 2**31 - 1
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
@@ -49,6 +50,7 @@ def cells_of(lines: Sequence[str], separator: str, padded: bool) -> list[_Record
     """The records that have anything in them."""
     if separator == " ":
         lines = [line.strip() for line in lines]
+    csv.field_size_limit(_LONGEST_CELL)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded)
     records, start = [], 0
     for cells in reader:
@@ -64,10 +66,7 @@ def _read_as(
     padded = separator == " " or any(
         re.search(f'(^|[^{separator}])[{separator}] +"[^{separator}"]', line) for line in lines
     )
-    try:
-        records = cells_of(lines, separator, padded)
-    except csv.Error:  # with the wrong separator, a line can be too long for one cell
-        return None
+    records = cells_of(lines, separator, padded)
     if not records:
         return None
     counts = Counter(len(record.cells) for record in reversed(records))

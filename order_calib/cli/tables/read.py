@@ -13,6 +13,7 @@ from order_calib.cli.tables import columns as choose
 from order_calib.cli.tables.columns import Columns
 from order_calib.cli.tables.join import in_order, join
 from order_calib.cli.tables.table import Table, read_table
+from order_calib.labelled import is_distribution
 
 _NUMBER = "which is not a number like {}. Correct it, or leave the column out with --ignore-column."
 
@@ -48,7 +49,7 @@ def add_labels(split: Split, own: Columns | None, request: Request) -> None:
         rows, note = in_order(len(split.scores), table), "Rows and labels are paired in order."
     else:
         rows, note = join(split.table, own, table, columns, request)
-    if own is not None and not table.has_header and len(rows) < len(table.frame) and rows[0] == 1:
+    if len(table.names) == 1 and len(rows) < len(table.frame):
         note += f" The first line of {table.path} is a header."
     split.notes.append(note)
     for role, found in columns.read_as(table).items():
@@ -72,7 +73,8 @@ def check_assumed(split: Split, columns: Columns, request: Request) -> None:
     if count == 1 or len(labels) != len(split.scores) or not used.any():
         return
     labels, predictions = labels[used].astype(int), split.scores.argmax(1).numpy()[used]
-    if columns.assumed and not request.known_columns and not request.class_names:
+    vouched = request.known_columns or request.class_names or is_distribution(split.scores).all()
+    if columns.assumed and not vouched:
         # A class number proves that there are as many classes before it. A name proves itself.
         doubted = range(count) if split.labels_are_names else (count - 1, 0)
         seen = set(labels.tolist())
