@@ -15,7 +15,7 @@ import order_calib as oc
 from benchmarks import tables
 from benchmarks.measure import Record
 from order_calib.cli import data
-from order_calib.fitting.fit import METHODS
+from order_calib.fitting.methods import METHODS
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "logits"
 SEEDS = (0, 1, 2)
@@ -102,7 +102,7 @@ def paper(device: torch.device, logits: Path) -> Iterator[Record]:
     """Every method under the paper's protocol and metrics, with no fall-back to temperature."""
     for outputs in files(logits, PAPERS_FILE):
         x, labels = outputs.test.scores, outputs.test.labels
-        for method in ("raw", *METHODS[1:]):
+        for method in ("raw", *list(METHODS)[1:]):
             out, settings = x, {}
             if method != "raw":
                 calibrator = outputs.fit(method=method, protocol="paper", guard=False)[0]

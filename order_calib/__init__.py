@@ -2,10 +2,10 @@
 
 from order_calib import metrics, nn, plots, reference
 from order_calib.backends import backend
-from order_calib.fitting.calibrator import Calibrator
-from order_calib.fitting.collect import batches
+from order_calib.fitting.batches import batches
 from order_calib.fitting.fit import fit
-from order_calib.fitting.report import Report
+from order_calib.maps.calibrator import Calibrator
+from order_calib.maps.report import Report
 from order_calib.ops.cumsum_unsort import cumsum_unsort
 from order_calib.ops.integrate import integrate
 from order_calib.ops.order_preserving import order_preserving

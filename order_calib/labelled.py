@@ -117,7 +117,7 @@ class Batch:
         self.probabilities, self.multilabel = bool(probabilities), bool(multilabel)
         self._given_shape, self._ignore_index = tuple(given.shape), ignore_index
         self._scores = given[:, None] if given.ndim == 1 else given.movedim(dim, -1)
-        self.shape, self.device = self._scores.shape[:-1], given.device
+        self.shape, self.device, self.dtype = self._scores.shape[:-1], given.device, given.dtype
         self.num_classes = 2 if self.binary else self._scores.shape[-1]
 
         answers = _plain(as_tensor("labels", labels)).cpu()

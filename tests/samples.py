@@ -188,11 +188,20 @@ FITS = {
     "dirichlet": {"method": "dirichlet"},
     "unconstrained": {"method": "unconstrained", "hidden": 4},
     "probabilities": {"probabilities": True, "method": "oi"},
+    "freed": {"keep_predictions": False},
+    "two-columns": {},
+    "multilabel": {"multilabel": True},
 }
+# Those that map a score, and not a row.
+LONE_FITS = ("two-columns", "multilabel")
 
 
 def scores_for(name, rows, seed):
-    logits, labels = miscalibrated(rows, 6, seed)
+    logits, labels = miscalibrated(rows, 2 if name == "two-columns" else 6, seed)
+    if name == "freed":
+        return logits + torch.arange(6.0, device="cpu"), labels
+    if name == "multilabel":
+        return logits, labels[:, None] == torch.arange(6, device="cpu")
     return (logits.softmax(1) if name == "probabilities" else logits), labels
 
 
@@ -202,5 +211,5 @@ def _fitted(name):
 
 
 def fitted(name):
-    """A calibrator for six classes."""
+    """A calibrator for the rows of `scores_for`."""
     return copy.deepcopy(_fitted(name))

@@ -53,11 +53,12 @@ def example(name):
     return subprocess.check_output([sys.executable, ROOT / "examples" / name], encoding="utf-8")
 
 
-def test_the_demo_lowers_the_nll_and_keeps_the_predictions():
+def test_the_demo_beats_temperature_and_keeps_the_predictions():
     printed = example("demo.py")
-    before, after = (float(re.search(rf"{row} +(\S+)", printed)[1]) for row in ("Before", "After"))
-    assert after < 0.8 * before
-    assert "\n0 of 599 predictions changed" in printed
+    row = re.search(r"^NLL +(.*)", printed, re.MULTILINE)[1]
+    raw, temperature, ours = map(float, re.findall(r"(\S+) \[", row))
+    assert ours < 0.8 * temperature < 0.8 * raw
+    assert re.search(r"^Changed predictions +0 +0$", printed, re.MULTILINE)
 
 
 def test_every_family_trains_end_to_end():

@@ -1,4 +1,5 @@
 import copy
+import io
 import json
 import pickle
 import subprocess
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 import order_calib as oc
+from order_calib.storage.file import _checksum
 from tests.samples import FITS, MODULES, assert_same_bits, fitted, scores_for, shaken
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -45,19 +47,96 @@ def test_a_new_process_gives_the_same_bits(path):
     assert json.loads(printed) == fitted("auto")([1.5, 0, 2, 3, -4, 5]).tolist()
 
 
-def test_files_of_format_version_1_still_open():
+@pytest.mark.parametrize(
+    "file",
+    sorted(FIXTURES.glob("v?/*.safetensors")) + sorted(FIXTURES.glob("v?/*.pickle")),
+    ids=lambda file: f"{file.parent.name}-{file.name}",
+)
+def test_what_a_release_stored_gives_the_same_results(file, path):
+    expected = torch.load(file.parent / "expected.pt")
+    stored = pickle.loads(file.read_bytes()) if file.suffix == ".pickle" else oc.load(file)
+    oc.save(stored, path)
+    for module in (stored, oc.load(path), pickle.loads(pickle.dumps(stored))):
+        out = module(expected[f"{file.stem}.in"])
+        torch.testing.assert_close(out, expected[f"{file.stem}.out"], atol=2e-5, rtol=2e-5)
+        assert str(getattr(module, "report", "")) == str(
+            getattr(oc.load(file.with_suffix(".safetensors")), "report", "")
+        )
+
+
+def test_a_version_1_pickle_inside_a_model_keeps_its_type_and_gradients():
+    (calibrator,) = torch.load(FIXTURES / "v1" / "auto-in-a-model.pt", weights_only=False)
     expected = torch.load(FIXTURES / "v1" / "expected.pt")
-    assert 2 * len(list(FIXTURES.glob("v1/*.safetensors"))) == len(expected)
-    for file in FIXTURES.glob("v1/*.safetensors"):
-        out = oc.load(file)(expected[f"{file.stem}.in"])
-        torch.testing.assert_close(out, expected[f"{file.stem}.out"], atol=1e-4, rtol=1e-4)
+    assert type(calibrator) is oc.Calibrator and type(calibrator.report) is oc.Report
+    assert {(p.dtype, p.requires_grad) for p in calibrator.parameters()} == {(torch.float64, True)}
+    torch.testing.assert_close(
+        calibrator(expected["auto.in"]), expected["auto.out"], atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_released_state_dict_still_loads(name):
+    case, module = torch.load(FIXTURES / "v1" / "state-dicts.pt")[name], MODULES[name](6)
+    module.load_state_dict(case["state"])
+    torch.testing.assert_close(module(case["in"]), case["out"], atol=1e-4, rtol=1e-4)
+
+
+def test_a_pickle_holds_the_file_and_keeps_the_modules_state():
+    calibrator = fitted("freed").double().train()
+    calibrator.map.bias.requires_grad_()
+    data = pickle.dumps(calibrator)
+    assert b"order_calib.maps" not in data
+    again = pickle.loads(data)
+    assert again.training and again.map.bias.dtype == torch.float64
+    assert [name for name, p in again.named_parameters() if p.requires_grad] == ["map.bias"]
+    torch.save(calibrator, buffer := io.BytesIO())
+    buffer.seek(0)
+    assert torch.load(buffer, "meta", weights_only=False).map.bias.is_meta
+
+
+def test_a_calibrator_with_a_foreign_part_is_still_pickled_and_copied():
+    calibrator, x = fitted("temperature"), torch.randn(3, 6)
+    calibrator.map = torch.nn.Linear(6, 6)
+    for other in (pickle.loads(pickle.dumps(calibrator)), copy.deepcopy(calibrator)):
+        assert_same_bits(other(x), calibrator(x))
+
+
+def test_no_flipped_bit_goes_unnoticed(path):
+    data = path.read_bytes()
+    for place in range(0, len(data), 7):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1 << place % 8]) + data[place + 1 :])
+        with pytest.raises(ValueError, match=path.name):
+            oc.load(path)
+
+
+def test_class_names_and_the_mask_level_are_kept(path):
+    x, labels = scores_for("auto", 200, 0)
+    calibrator = oc.fit(x * 1e7, labels, class_names=np.array(list("abcdef")))
+    oc.save(calibrator, path)
+    loaded = oc.load(path)
+    assert (
+        loaded.class_names == tuple("abcdef") and loaded.mask_level == calibrator.mask_level < -1e8
+    )
+
+
+def test_a_monotonic_network_is_saved(path):
+    module, x, context = (
+        oc.nn.Monotonic((4, 4), context_features=2, steps=20),
+        torch.randn(5),
+        torch.randn(5, 2),
+    )
+    oc.save(module, path)
+    assert_same_bits(oc.load(path)(x, context), module(x, context))
 
 
 def rewrite(path, **changes):
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
     tensors = safetensors.torch.load(path.read_bytes())
-    safetensors.torch.save_file(tensors, path, metadata | changes)
+    metadata = {key: text for key, text in (metadata | changes).items() if key != "checksum"}
+    safetensors.torch.save_file(
+        tensors, path, metadata | {"checksum": _checksum(metadata, tensors)}
+    )
 
 
 def network(**fields):
@@ -74,7 +153,7 @@ def network(**fields):
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"a": torch.zeros(1)}, path), "not a calibrator"),
-        (lambda path: rewrite(path, version="2"), "upgrade"),
+        (lambda path: rewrite(path, version="3"), "upgrade"),
         (lambda path: rewrite(path, architecture="{"), "damaged"),
         (lambda path: rewrite(path, architecture="[" * 10**5), "damaged"),
         (lambda path: rewrite(path, architecture="3"), "damaged"),

@@ -45,7 +45,6 @@ def run_fit(args: argparse.Namespace) -> Result:
     def fit(rows: Split) -> oc.Calibrator:
         options = {name: getattr(args, name) for name in ("method", "seed")} | reading
         options |= {"sample_weight": rows.weights}
-        options |= {"probabilities": bool(reading["probabilities"])}  # INTERIM
         del options["multilabel"]  # INTERIM
         return oc.fit(rows.scores, rows.labels, **options)
 

@@ -1,1 +1,1 @@
-"""`oc.fit`: from labelled logits to a calibrator."""
+"""How a calibrator is fitted: collect, temperature, method, report. See docs/fitting.md."""

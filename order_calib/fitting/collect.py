@@ -1,170 +1,169 @@
-"""Reads a fit's batches into one summary, in one process or several."""
+"""Reads a fit's batches into one summary of a bounded size, in one process or several."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed, nn
 
-from order_calib.fitting.calibrator import strict_log
-from order_calib.fitting.summary import Summary, kept_ranks
-from order_calib.fitting.validation import with_progress
-from order_calib.labelled import Batch, is_distribution, refuse_rows
+from order_calib.fitting import masks
+from order_calib.fitting.options import Options
+from order_calib.fitting.progress import with_progress
+from order_calib.fitting.summary import Summary, kept_ranks, logits_of
+from order_calib.independence import Traits, scrambled
+from order_calib.labelled import Batch, Chunk, Resemblance
 from order_calib.reference.weak_order import MASK_LEVEL
 
-# Fewer single logits than this can all lie between 0 and 1 by chance.
-_ROWS_TO_SUSPECT = 20
 # Small parts are joined as they come, so that they do not pin the heap between large batches.
 _PARTS_TO_JOIN = 32
+# The sample is cut back once it is this many times its size.
+_SLACK = 1.5
+# Each process numbers its rows and its first axes from its rank times this.
+_NUMBERS_A_PROCESS = 2**40
 
 
 class Shape(NamedTuple):
     num_classes: int
     binary: bool
+    has_groups: bool
 
 
 @dataclasses.dataclass
 class Collected:
+    """A fair sample of the rows so far, and what must be judged on all of them."""
+
+    options: Options
     shape: Shape | None = None
+    grouped_by: str | None = None
+    rows: int = 0
     parts: list[Summary] = dataclasses.field(default_factory=list)
-    all_distributions: bool = True
+    # No row with a higher ticket can be in the sample.
+    last_ticket: int = 2**63 - 1
+    resemblance: Resemblance = dataclasses.field(default_factory=Resemblance)
+    low_scores: masks.LowScores = dataclasses.field(default_factory=masks.LowScores)
+    # The lowest score that a label has, and its place.
+    lowest_label: tuple[float, tuple[int, ...]] = (math.inf, ())
 
-    def expect(self, shape: Shape | None) -> None:
-        if None not in (self.shape, shape) and self.shape != shape:
-            widths = [1 if s.binary else s.num_classes for s in (self.shape, shape) if s]
+    def expect(self, shape: Shape | None, grouped_by: str | None) -> None:
+        if self.shape and shape and self.shape != shape:
+            if self.shape.has_groups != shape.has_groups:
+                raise ValueError("Some batches have groups and others have none. Give them to all.")
+            widths = [1 if s.binary else s.num_classes for s in (self.shape, shape)]
             raise ValueError(f"Every batch must have the same width, and there are {widths}.")
-        self.shape = self.shape or shape
+        self.shape, self.grouped_by = self.shape or shape, self.grouped_by or grouped_by
 
+    def add(self, batch: Batch, chunk: Chunk, place: tuple[int, int], first_group: int) -> None:
+        self.resemblance = self.resemblance.with_chunk(batch, chunk)
+        if batch.dtype == torch.float16:  # its minimum is a mask at any level
+            chunk = chunk._replace(scores=torch.threshold(chunk.scores, MASK_LEVEL, -math.inf))
+        if not batch.probabilities and chunk.scores.amin() <= masks.LOW:
+            self._note_low_scores(batch, chunk, place)
 
-@dataclasses.dataclass
-class Collector:
-    reading: dict[str, Any]  # the keywords of Batch
-    head: int | None
-    keep_whole: bool
-    check_width: Callable[[int], None]
-    progress: bool | None
-    device: torch.device | None = None
+        first = self.rows + place[0] * _NUMBERS_A_PROCESS
+        numbers = torch.arange(first, first + len(chunk.numbers), device="cpu")
+        tickets = scrambled(scrambled(numbers + 1) ^ self.options.seed % 2**63)
+        self.rows += len(tickets)
+        if not (chosen := tickets <= self.last_ticket).all():
+            chunk, tickets = Chunk(*(t[chosen.to(t.device)] for t in chunk)), tickets[chosen]
+        if not len(tickets):
+            return
+        traits = Traits.of(batch, chunk)
+        if batch.grouped_by != "groups":
+            traits.group.add_(first_group)
+        places = torch.cat(
+            [tickets.new_tensor(place).expand(len(tickets), 2), chunk.numbers[:, None]], 1
+        )
+        ranks = kept_ranks(batch.num_classes, self.options.head)
+        keep_whole = self.options.family(batch.num_classes).needs_whole_rows
+        self.parts.append(
+            Summary.of(
+                batch, chunk, ranks, keep_whole, places=places, tickets=tickets, traits=traits
+            )
+        )
+        limit = self.options.most_rows(batch.num_classes)
+        if sum(map(len, self.parts)) > _SLACK * limit:
+            self._cut(limit)
+        elif len(self.parts) >= _PARTS_TO_JOIN:
+            # Earlier parts are larger, and are left alone until the later ones outgrow them.
+            recent = next(
+                i
+                for i, part in enumerate(self.parts[:-1])
+                if i == len(self.parts) - 2 or len(part) <= sum(map(len, self.parts[i + 1 :]))
+            )
+            self.parts[recent:] = [Summary.join(self.parts[recent:])]
 
-    def collect(self, source: Iterable[Any], group: Any) -> tuple[Summary, Shape]:
-        found = self._read(source) if group is None else self._read_everywhere(source, group)
-        if found.shape is None or not found.parts:
+    def _note_low_scores(self, batch: Batch, chunk: Chunk, place: tuple[int, int]) -> None:
+        logits = logits_of(batch, chunk)
+        self.low_scores.add(logits)
+        if batch.multilabel:
+            at_labels = torch.where(chunk.labels == 1, logits, math.inf).amin(1)
+        else:
+            at_labels = logits.gather(1, chunk.labels[:, None])[:, 0]
+        lowest, row = at_labels.min(0)
+        self.lowest_label = min(
+            self.lowest_label, (float(lowest), (*place, int(chunk.numbers[int(row)])))
+        )
+
+    def _cut(self, limit: int) -> None:
+        tickets = torch.cat([part.tickets for part in self.parts])
+        if len(tickets) > limit:
+            self.last_ticket = int(tickets.kthvalue(limit).values)
+            for i, part in enumerate(self.parts):
+                self.parts[i] = part[part.tickets <= self.last_ticket]
+
+    def merge(self, other: "Collected") -> None:
+        self.expect(other.shape, other.grouped_by)
+        self.rows, self.parts = self.rows + other.rows, self.parts + other.parts
+        self.resemblance += other.resemblance
+        self.low_scores.merge(other.low_scores)
+        self.lowest_label = min(self.lowest_label, other.lowest_label)
+
+    def finish(self) -> tuple[Summary, Shape, int]:
+        """The sample, its shape, and the doublings of its mask level."""
+        if self.shape is None or not self.parts:
             raise ValueError(
                 "There are no rows to fit: none were given, or all are ignored or have weight 0."
             )
-        summary = Summary.join(found.parts)
-        telling = not found.shape.binary or len(summary) >= _ROWS_TO_SUSPECT
-        if found.all_distributions and telling and not self.reading["probabilities"]:
-            rule = "lies between 0 and 1" if found.shape.binary else "is non-negative and sums to 1"
+        self.resemblance.check(self.options.probabilities)
+        self._cut(self.options.most_rows(self.shape.num_classes))
+        summary, self.parts = Summary.join(self.parts), []
+        doublings = self.low_scores.mask_doublings(self.rows, float(summary.top.median()))
+        level, (lowest, place) = MASK_LEVEL * 2.0**doublings, self.lowest_label
+        if lowest <= level:
             raise ValueError(
-                f"Every row {rule}, so these are probabilities: pass probabilities=True."
+                f"{row_name(place)} has its label on a masked logit (-inf, or {level:g} or less), "
+                "which no calibrator can give any probability. Leave the row out with ignore_index."
             )
-        return summary, found.shape
+        return summary.with_masks(level), self.shape, doublings
 
-    def _read(self, source: Iterable[Any]) -> Collected:
-        found, recent = Collected(), []
-        shown = with_progress(source, "Reading", self.progress, unit="batch", delay=1)
-        for number, item in enumerate(shown):
-            if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-                raise TypeError(
-                    "Without labels, fit takes batches of (logits, labels) or (logits, labels, "
-                    f"sample_weight), and batch {number} is a {type(item).__name__}."
-                )
-            try:
-                for part in self._summarise(Batch(*item, **self.reading), found):
-                    recent.append(part)
-                    if len(recent) == _PARTS_TO_JOIN:
-                        found.parts.append(Summary.join(recent))
-                        recent.clear()
-            except ValueError as error:
-                raise ValueError(f"Batch {number}: {error}" if number else str(error)) from None
-        found.parts += recent
-        return found
 
-    def _summarise(self, batch: Batch, found: Collected) -> Iterator[Summary]:
-        found.expect(Shape(batch.num_classes, batch.binary))
-        self.check_width(batch.num_classes)
-        self.device = batch.device
-        ranks = kept_ranks(batch.num_classes, self.head)
-        for scores, labels, weights, numbers in batch.chunks():
-            masked = scores.gather(1, labels[:, None])[:, 0] <= MASK_LEVEL
-            refuse_rows({"has its label on a masked logit.": masked.cpu()}, numbers)
-            if found.all_distributions:
-                in_range = (
-                    (scores >= 0) & (scores <= 1) if batch.binary else is_distribution(scores)
-                )
-                found.all_distributions = bool(in_range.all())
-            logits = strict_log(scores) if batch.probabilities else scores
-            yield Summary.of(logits, labels, weights, ranks, self.keep_whole)
+def row_name(place: Sequence[int]) -> str:
+    rank, batch, row = place
+    return f"Rank {rank}: " * bool(rank) + f"Batch {batch}: " * bool(batch) + f"Row {row}"
 
-    def _read_everywhere(self, source: Iterable[Any], group: Any) -> Collected:
-        # A rank with bad rows still takes part, so that the others raise too and do not hang.
-        own: Collected | Exception
+
+def read(
+    source: Iterable[Any], options: Options, rank: int
+) -> tuple[Collected, torch.device | None]:
+    """One process's rows, and the device that they were on."""
+    found, device, first_group = Collected(options), None, rank * _NUMBERS_A_PROCESS
+    for number, item in enumerate(with_progress(source, "Reading", options.progress, unit="batch")):
+        if not isinstance(item, tuple | list) or not 2 <= len(item) <= 4:
+            raise TypeError(
+                "Without labels, fit takes batches of (logits, labels), which may go on with "
+                f"sample_weight and groups, and batch {number} is a {type(item).__name__}."
+            )
         try:
-            own = self._read(source)
-        except (TypeError, ValueError) as error:
-            own = error
-        shards: list[Any] = [None] * distributed.get_world_size(group)
-        distributed.all_gather_object(shards, own, group)
-        found = Collected()
-        for rank, shard in enumerate(shards):
-            if isinstance(shard, Exception):
-                raise type(shard)(f"Rank {rank}: {shard}")
-            found.expect(shard.shape)
-            found.parts += shard.parts
-            found.all_distributions &= shard.all_distributions
-        return found
-
-
-def batches(
-    model: nn.Module, loader: Iterable[Any], *, next_token: bool = False
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Runs `model` over `loader`, and yields the `(logits, labels)` batches that `fit` takes.
-
-    Each call is made in eval mode, without gradients, on the model's device. Every submodule gets
-    its own mode back before the batch is yielded, so stopping early leaves the model as it was.
-
-    Args:
-        model: Returns logits, or an object with `.logits`.
-        loader: Yields `(*inputs, labels)`, or mappings of keyword inputs with a "labels" entry.
-        next_token: For a causal language model, with classes last: pairs each position's logits
-            with the next label. Labels then default to "input_ids", and positions that
-            "attention_mask" hides get the label -100.
-    """
-    device = next(model.parameters(), torch.empty(0)).device
-
-    def moved(value: Any) -> Any:
-        return value.to(device) if isinstance(value, Tensor) else value
-
-    for item in loader:
-        args, keywords, labels = _split(item, next_token)
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            with torch.no_grad():
-                out = model.eval()(*map(moved, args), **{k: moved(v) for k, v in keywords.items()})
-        finally:
-            for module, training in modes:
-                module.training = training
-        logits = getattr(out, "logits", out)
-        if next_token:
-            logits, labels = logits[..., :-1, :], labels[..., 1:]
-            if (mask := keywords.get("attention_mask")) is not None:
-                labels = labels.masked_fill((mask[..., :-1] == 0) | (mask[..., 1:] == 0), -100)
-        yield logits, labels
-        del out, logits  # or two batches would be held during the next call
-
-
-def _split(item: Any, next_token: bool) -> tuple[list[Any], dict[str, Any], Tensor]:
-    if isinstance(item, Mapping):
-        keywords = dict(item)
-        labels = keywords.pop("labels", keywords.get("input_ids") if next_token else None)
-        if labels is not None:
-            return [], keywords, labels
-    elif isinstance(item, tuple | list) and len(item) >= 2:
-        return list(item[:-1]), {}, item[-1]
-    elif isinstance(item, Tensor) and next_token:
-        return [item], {}, item
-    raise TypeError(
-        'The loader must yield (inputs, labels) or mappings with a "labels" entry, and it gave a '
-        f"{type(item).__name__} without labels."
-    )
+            batch = Batch(*item, **options.reading)
+            found.expect(
+                Shape(batch.num_classes, batch.binary, batch.grouped_by == "groups"),
+                batch.grouped_by,
+            )
+            options.check_width(batch.num_classes)
+            for chunk in batch.chunks():
+                found.add(batch, chunk, (rank, number), first_group)
+        except ValueError as error:
+            raise ValueError(f"Batch {number}: {error}" if number else str(error)) from None
+        device, first_group = batch.device, first_group + batch.shape[0]
+    return found, device

@@ -1,4 +1,4 @@
-"""A summary cut down to the few segments that the default fit gives a slope each."""
+"""A summary cut down to a few segments, each of which takes one slope."""
 
 import dataclasses
 import math
@@ -8,39 +8,76 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.fitting.blend import Blend, leading_classes
-from order_calib.fitting.summary import EXACT_RANKS, Summary, multiplicities, spread_ranks
+from order_calib.fitting.family import Problem
+from order_calib.fitting.summary import kept_ranks, multiplicities, spread_ranks
+from order_calib.reference.rank_slopes import known_depths
 
-# Knots in the tail, for each factor of e in the rank.
-_KNOT_DENSITY = 3.5
+# The leading ranks that are all knots, and then the knots for each factor of e in the rank.
+_EXACT_KNOTS, _KNOT_DENSITY, _FEWEST_LATER_KNOTS = 12, 3.0, 4
 # Rows that are differentiated at once. More would fall out of cache.
-_CHUNK = 8192
+CHUNK = 2048
+_NO_MASS, _BINS = 40, 15
 
 
 @dataclasses.dataclass
 class Segments:
-    """What the candidates see of each row, and what its loss needs. Gaps are in temperatures."""
+    """A `View` whose outputs are each segment's slope, as a multiple of the temperature's."""
 
-    knots: Tensor
-    features: Tensor
-    leaders: Tensor
-    gaps: Tensor  # each segment's length
+    ranks: Tensor  # of the knots
+    depths: Tensor  # of the knots, in logits, with a mask at the depth of the last other knot
+    gaps: Tensor  # each segment's length, in temperatures
     label_gaps: Tensor  # the part of it that lies above the label
     counts: Tensor  # the classes that the knot under it stands for
-    weights: Tensor
+    right: Tensor  # whether the row's prediction is
+
+    @classmethod
+    def cut(cls, problem: Problem, head: int | None = None) -> "Segments":
+        """The last rank of a head is a knot."""
+        summary, width = problem.summary, problem.num_classes
+        kept = kept_ranks(width, problem.settings.head)
+        later = max(_FEWEST_LATER_KNOTS, round(_KNOT_DENSITY * math.log(width / _EXACT_KNOTS)))
+        wanted = functional.pad(
+            spread_ranks(width, _EXACT_KNOTS, later), (0, 1), value=(head or 1) - 1
+        )
+        columns = torch.searchsorted(kept, wanted).clamp(max=len(kept) - 1).unique()
+        ranks, depths = kept[columns], summary.depths[:, columns]
+
+        live = depths.isfinite()
+        depths = known_depths(depths, live)
+        gaps = depths.diff()
+        # A label under the last knot that is not a mask takes that knot's slope.
+        room = torch.where(functional.pad(live[:, 1:-1], (0, 1)), gaps, math.inf)
+        label_gaps = (summary.label_depths[:, None] - depths[:, :-1]).clamp(min=0).minimum(
+            room
+        ) * live[:, :-1]
+        counts = multiplicities(ranks, width)[1:] * live[:, 1:]
+        right = summary.classes[:, 0] == summary.labels
+        return cls(ranks, depths, gaps * problem.slope, label_gaps * problem.slope, counts, right)
 
     def __getitem__(self, rows: Tensor | slice) -> "Segments":
-        return Segments(*(getattr(self, field.name)[rows] for field in dataclasses.fields(self)))
+        return Segments(self.ranks, *(t[rows] for t in list(vars(self).values())[1:]))
 
-    def chunks(self) -> list["Segments"]:
-        return [self[first : first + _CHUNK] for first in range(0, len(self.gaps), _CHUNK)]
+    def chunks(self) -> list[slice]:
+        return [slice(first, first + CHUNK) for first in range(0, len(self.gaps), CHUNK)]
 
-    def losses(self, slopes: Tensor) -> Tensor:
-        """Each row's NLL. Segments past the last of `slopes` are a head's tail, and share it."""
-        width = self.gaps.shape[1]
-        if slopes.shape[1] < width:
-            slopes = torch.cat([slopes, slopes[:, -1:].expand(-1, width - slopes.shape[1])], 1)
-        return _Losses.apply(slopes, self)
+    def scaled(self, factor: float) -> Tensor:
+        return torch.full_like(self.gaps, factor)
+
+    def losses(self, outputs: Tensor) -> Tensor:
+        """The slopes may have an axis of folds before the rows."""
+        return _Losses.apply(outputs, self)
+
+    def grades(self, outputs: Tensor, weights: Tensor) -> dict[str, float]:
+        mass = (self.gaps * outputs).cumsum(1).clamp(max=_NO_MASS).neg().exp().double()
+        losses, weights = self.losses(outputs).double(), weights.double() / weights.sum()
+        confidence = 1 / (1 + (mass * self.counts).sum(1))
+        squares = confidence.square() * (1 + (mass.square() * self.counts).sum(1))
+        bins = (confidence * _BINS).ceil().long().clamp(1, _BINS)
+        return {
+            "nll": float(losses @ weights),
+            "brier": float((squares - 2 * losses.neg().exp() + 1) @ weights),
+            "ece": float(bins.bincount((confidence - self.right.double()) * weights).abs().sum()),
+        }
 
 
 class _Losses(torch.autograd.Function):
@@ -48,56 +85,16 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, slopes: Tensor, rows: Segments) -> Tensor:
-        # As a product with this, a running sum is several times faster on rows this short.
-        ctx.above = slopes.new_ones(slopes.shape[1], slopes.shape[1]).triu()
-        ctx.mass = ((rows.gaps * slopes) @ -ctx.above).clamp_(min=-40).exp_().mul_(rows.counts)
-        ctx.rows, ctx.rest = rows, ctx.mass.sum(1)
-        return ctx.rest.log1p() + (rows.label_gaps * slopes).sum(1)
+        # As products, sums are several times faster on rows this short.
+        ctx.above = slopes.new_ones(slopes.shape[-1], slopes.shape[-1]).triu()
+        drops = (rows.gaps * slopes).clamp_(max=_NO_MASS)
+        ctx.mass = (drops @ -ctx.above).clamp_(min=-_NO_MASS).exp_().mul_(rows.counts)
+        ctx.rows, ctx.rest = rows, ctx.mass @ ctx.above[0]
+        return ctx.rest.log1p() + torch.mul(rows.label_gaps, slopes, out=drops) @ ctx.above[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        below = (ctx.mass @ ctx.above.T).mul_(-1 / (1 + ctx.rest[:, None]))
-        return torch.addcmul(ctx.rows.label_gaps, ctx.rows.gaps, below).mul_(grad[:, None]), None
-
-
-def cut(
-    summary: Summary,
-    kept: Tensor,
-    num_classes: int,
-    head: int | None,
-    slope: float,
-    weights: Tensor,
-) -> tuple[Segments, Blend]:
-    """The segments of `summary`, whose ranks are `kept`, and an empty blend with those knots."""
-    exact = max(EXACT_RANKS, head or 0)
-    wanted = spread_ranks(
-        num_classes, exact, max(4, round(_KNOT_DENSITY * math.log(num_classes / exact)))
-    )
-    columns = torch.searchsorted(kept, wanted).clamp(max=len(kept) - 1).unique()
-    ranks, values = kept[columns], summary.values[:, columns]
-    counts = multiplicities(ranks, num_classes)
-
-    blend = Blend(num_classes, -1, head, len(ranks) if head is None else head + 1)
-    blend.log_slope.fill_(math.log(slope))
-    blend.ranks = ranks[:head].clone()
-    blend.knot_weights = (
-        counts / num_classes if head is None else torch.full((head + 1,), 1 / (head + 1))
-    )
-    above = torch.searchsorted(ranks, torch.arange(head or num_classes), right=True) - 1
-    blend.segments = above.clamp(max=blend.num_knots - 2)
-
-    knots = blend.knots(values[:, :head])
-    blend.feature_scale.fill_(2.0**40)  # so that nothing is clipped
-    raw = blend.features(knots) * blend.feature_scale
-    blend.feature_mean, blend.feature_scale = raw.mean(0), raw.std(0) + 0.01
-
-    live = values[:, 1:].isfinite()
-    gaps = torch.where(live, values[:, :-1] - values[:, 1:], 0.0)
-    # A label under the last knot that is not a mask takes that knot's slope.
-    room = torch.where(functional.pad(live[:, :-1], (0, 1)), gaps, math.inf)
-    label_gaps = (values[:, :-1] - summary.label_values[:, None]).clamp(min=0).minimum(room)
-    leaders = leading_classes(summary.classes[:, :head])
-    lengths = gaps * slope, label_gaps * slope
-    return Segments(
-        knots, blend.features(knots), leaders, *lengths, counts[1:] * live, weights
-    ), blend
+        below = (ctx.mass @ ctx.above.T).mul_((-1 / (1 + ctx.rest))[..., None])
+        return torch.addcmul(ctx.rows.label_gaps, ctx.rows.gaps, below, out=below).mul_(
+            grad[..., None]
+        ), None

@@ -1,21 +1,29 @@
-"""What a fit keeps of each row: its values at a few ranks, which stand for the rest."""
+"""What a fit keeps of each row: its depths under the top, at ranks that stand for the rest."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from order_calib.independence import Traits
+from order_calib.labelled import UNKNOWN, Batch, Chunk
 from order_calib.ops.sort import sort
-from order_calib.reference.weak_order import MASK_LEVEL
+from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
 
-# Rows up to this width are kept whole.
+# Rows up to this width are kept at every rank.
 KEPT_RANKS = 128
-# The leading ranks that are always kept, and that networks give a slope each.
+# Rows up to this width are also kept as they are, whatever the method.
+ALWAYS_WHOLE = 32
+# The leading ranks that are always kept, with their classes.
 EXACT_RANKS = 16
+_LARGEST = torch.finfo(torch.float32).max
+# A depth is rounded to float32, so a mask that lies on the level may seem this much above it.
+_ROUNDING = 1e-6
 
 
 def spread_ranks(num_classes: int, exact: int, more: int) -> Tensor:
@@ -39,37 +47,88 @@ def multiplicities(ranks: Tensor, num_classes: int) -> Tensor:
     return functional.pad(edges, (0, 1), value=num_classes - 0.5).diff().float()
 
 
+def logits_of(batch: Batch, chunk: Chunk) -> Tensor:
+    if not batch.probabilities:
+        return chunk.scores
+    if batch.multilabel:
+        return log_odds(chunk.scores)
+    return chunk.scores.clamp(min=LEAST_PROBABILITY).log()
+
+
 @dataclasses.dataclass
 class Summary:
-    """Labelled rows, on the CPU."""
+    """Labelled rows, on the CPU. A multi-label row keeps all its scores and nothing by rank."""
 
-    values: Tensor  # at the kept ranks, with -inf for masks
-    classes: Tensor  # at all of those ranks if that is the whole row, else at the first two
-    label_values: Tensor
+    top: Tensor
+    depths: Tensor  # at the kept ranks, and infinite for masks
+    classes: Tensor  # at the leading ranks
+    label_depths: Tensor
     labels: Tensor
-    weights: Tensor
     whole: Tensor  # the logits themselves, or no columns if the method does without
+    weights: Tensor
+    places: Tensor  # each row's process, batch, and number in that batch
+    tickets: Tensor  # a random number: the rows with the lowest are a fair sample
+    traits: Traits
 
     @classmethod
     def of(
-        cls, logits: Tensor, labels: Tensor, weights: Tensor, ranks: Tensor, keep_whole: bool
+        cls, batch: Batch, chunk: Chunk, ranks: Tensor, keep_whole: bool, **rest: Any
     ) -> "Summary":
-        values, indices = sort(logits)
-        largest = torch.finfo(torch.float32).max
-        values = values[:, ranks.to(logits.device)].clamp(max=largest).float()
-        return cls(
-            functional.threshold(values, MASK_LEVEL, -math.inf).cpu(),
-            indices[:, : None if logits.shape[1] <= KEPT_RANKS else 2].int().cpu(),
-            logits.gather(1, labels[:, None])[:, 0].clamp(max=largest).float().cpu(),
-            labels.cpu(),
-            weights,
-            logits.float().cpu() if keep_whole else values.new_empty(len(values), 0, device="cpu"),
-        )
+        logits, labels = logits_of(batch, chunk), chunk.labels
+        nothing = logits.new_empty(len(logits), 0, dtype=torch.float32)
+        keep_whole |= batch.multilabel or batch.num_classes <= ALWAYS_WHOLE
+        whole = logits.clamp(max=_LARGEST).float() if keep_whole else nothing
+        fields = [logits.amax(1).double(), nothing, nothing, nothing, labels.to(torch.int8), whole]
+        if not batch.multilabel:
+            values, indices = sort(logits)
+            depths = values[:, :1] - values.index_select(1, ranks.to(logits.device))
+            label_depths = values[:, 0] - logits.gather(1, labels[:, None])[:, 0]
+            fields[1:5] = (
+                depths.float(),
+                indices[:, :EXACT_RANKS].int(),
+                label_depths.float(),
+                labels,
+            )
+        # Copies, since a loader may write its next batch over this one.
+        return cls._make([t.to("cpu", copy=True) for t in (*fields, chunk.weights)], **rest)
+
+    @classmethod
+    def _make(cls, tensors: Sequence[Any], **rest: Any) -> "Summary":
+        return cls(*tensors, **rest)
 
     @classmethod
     def join(cls, parts: Sequence["Summary"]) -> "Summary":
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(*(torch.cat([getattr(part, name) for part in parts]) for name in names))
+        traits = Traits._make(map(torch.cat, zip(*(part.traits for part in parts), strict=True)))
+        columns = zip(*(part._tensors() for part in parts), strict=True)
+        return cls._make([torch.cat(column) for column in columns], traits=traits)
+
+    def _tensors(self) -> list[Tensor]:
+        return [value for value in vars(self).values() if isinstance(value, Tensor)]
+
+    def __getitem__(self, rows: Tensor) -> "Summary":
+        return self._make([t[rows] for t in self._tensors()], traits=self.traits.at(rows))
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.top)
+
+    def with_masks(self, level: float) -> "Summary":
+        """Once the level is known, puts every mask infinitely far down."""
+        reach = ((self.top - level) * (1 - _ROUNDING)).clamp(max=_LARGEST).float()
+        return dataclasses.replace(
+            self,
+            depths=torch.where(self.depths >= reach[:, None], math.inf, self.depths),
+            whole=torch.where(self.whole <= level, -math.inf, self.whole),
+        )
+
+    @property
+    def multilabel(self) -> bool:
+        return self.labels.ndim == 2
+
+    def choices(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Depths, label depths and weights. Each known label of a multi-label row is a choice."""
+        if not self.multilabel:
+            return self.depths, self.label_depths, self.weights
+        known = self.labels != UNKNOWN
+        z, weights = self.whole[known], self.weights[:, None].expand_as(known)[known]
+        against = torch.where(self.labels[known] == 1, -z, z)
+        return functional.pad(z.abs()[:, None], (1, 0)), against.clamp(min=0), weights

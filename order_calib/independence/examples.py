@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from order_calib.independence import copies, runs
+from order_calib.independence.errors import errors
 from order_calib.independence.traits import Traits
 from order_calib.labelled import Batch
 
@@ -38,6 +39,22 @@ def find_examples(traits: Traits, grouped_by: str | None) -> Examples:
 def _numbered(names: Tensor, reasons: list[str]) -> Examples:
     distinct, numbers = names.unique(return_inverse=True)
     return Examples(numbers, len(distinct), tuple(reasons) if len(distinct) < len(names) else ())
+
+
+def design_effect(traits: Traits, examples: Examples, weights: Tensor) -> float:
+    """How many rows tell as much as one independent row: from 1 up to the size of an example."""
+    if not examples.joined_by or examples.total < 2:
+        return 1.0
+    effects = [1.0]
+    for each in errors(traits):
+        weighted = each * weights[:, None]
+        sums = weighted.new_zeros(examples.total, each.shape[1]).index_add(
+            0, examples.numbers, weighted
+        )
+        effects.append(
+            float((sums.var(0).sum() * examples.total / weighted.square().sum()).nan_to_num(1))
+        )
+    return max(effects)
 
 
 def examples_of(batch: Batch) -> Examples:

@@ -1,5 +1,7 @@
 import json
 import math
+import re
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import order_calib as oc
 from tests.samples import (
     DTYPES,
     FITS,
+    LONE_FITS,
     assert_same_bits,
     assert_strict_order,
     assert_weak_order,
@@ -27,12 +30,14 @@ def ratio_to_temperature(calibrator, x, labels):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in FITS if name not in ("temperature", "probabilities")]
+    "name", [name for name in FITS if name not in ("temperature", "probabilities", *LONE_FITS)]
 )
 def test_every_method_beats_temperature_on_new_rows(name):
     calibrator = fitted(name)
-    assert ratio_to_temperature(calibrator, *miscalibrated(20000, 6, seed=1)) < 1
-    assert calibrator.report.keeps_order == (name not in ("vector", "dirichlet", "unconstrained"))
+    assert ratio_to_temperature(calibrator, *scores_for(name, 20000, 1)) < 1
+    assert calibrator.report.keeps_order == (
+        name not in ("vector", "dirichlet", "unconstrained", "freed")
+    )
     assert not calibrator(torch.randn(2, 6)).requires_grad
 
 
@@ -50,7 +55,9 @@ def test_order_and_the_margin_at_the_top(backend, name, dtype):
     assert (f[x < x.amax(1, True)] <= -(2**-20)).all()
 
 
-@pytest.mark.parametrize("name", [name for name in FITS if name != "probabilities"])
+@pytest.mark.parametrize(
+    "name", [name for name in FITS if name not in ("probabilities", *LONE_FITS)]
+)
 def test_masks_get_no_probability(name):
     x = torch.randn(3, 6)
     x[0, :2], x[1, 1:] = -math.inf, -1e9
@@ -149,13 +156,71 @@ def test_the_report(capsys):
     assert "CAN CHANGE PREDICTIONS" in str(fitted("vector").report)
 
 
-def test_the_report_says_when_a_class_bias_would_do_far_better():
-    x = 2 * torch.randn(1000, 4)
+@pytest.mark.parametrize("width", [2, 4, 40, 300])
+def test_the_report_says_when_class_bias_holds_the_fit_back(width):
+    x = (2 + width / 100) * torch.randn(4000, width)
     labels = x.softmax(1).multinomial(1)[:, 0]
-    assert "vector" not in str(oc.fit(x, labels, method="oi", folds=2).report)
-    assert "vector" in str(
-        oc.fit(x + torch.tensor([6, 0, 0, 0]), labels, method="oi", folds=2).report
+    assert "keep_predictions" not in str(oc.fit(x, labels, folds=2).report)
+    biased = x + torch.linspace(0, 6, width)
+    (note,) = [n for n in oc.fit(biased, labels, folds=2).report.notes if "keep_predictions" in n]
+    promised = float(re.search(r"to ([\d.]+) \(", note)[1])
+    freed = oc.fit(biased, labels, folds=2, keep_predictions=False)
+    # Wide rows are measured at their leading classes alone, which promises less.
+    assert 0.98 < promised / freed.report.metrics["result"]["nll"] < (1.02 if width <= 32 else 1.1)
+
+
+@pytest.mark.parametrize("width", [2, 5, 300])
+def test_keep_predictions_false_repairs_class_bias(width):
+    x = 3 * torch.randn(9000, width)
+    labels, biased = x.softmax(1).multinomial(1)[:, 0], 2 * x + 8 * (torch.arange(width) % 2)
+    biased[::7, 1:] = torch.where(
+        torch.arange(1, width) == labels[::7, None],
+        biased[::7, 1:],
+        biased[::7, 1:].masked_fill(x[::7, 1:] < -6, -1e9),
     )
+    kept, freed = (
+        oc.fit(biased[:6000], labels[:6000], folds=2, keep_predictions=keep)
+        for keep in (True, False)
+    )
+    best, new, answers = oc.metrics.nll(x[6000:], labels[6000:]), biased[6000:], labels[6000:]
+    assert oc.metrics.nll(freed(new), answers) < 1.06 * best < oc.metrics.nll(kept(new), answers)
+    assert (kept.report.keeps_order, freed.report.keeps_order) == (True, False)
+    assert torch.equal(kept(new).argmax(1), new.argmax(1))
+    assert not freed.predict_proba(new)[new < -1e8].any()
+
+
+@pytest.mark.parametrize("name", ["auto", "vector", "two-columns"])
+def test_the_report_grades_the_raw_scores_and_the_temperature(name):
+    (x, labels), report = scores_for(name, 900, 0), fitted(name).report
+    for row, logits in [("raw", x), ("temperature", x / report.temperature)]:
+        expected = {m: getattr(oc.metrics, m)(logits, labels) for m in ("nll", "brier", "ece")}
+        assert report.metrics[row] == pytest.approx(expected, rel=1e-3)
+    assert report.metrics["result"]["nll"] == pytest.approx(report.held_out_nll["blend"])
+
+
+class Output(NamedTuple):
+    hidden: torch.Tensor
+    logits: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("wrap", "output"),
+    [
+        (lambda x: {"loss": x.sum(), "logits": x}, None),
+        (lambda x: {"out": x, "aux": -x}, None),
+        (lambda x: (x, -x), None),
+        (lambda x: Output(-x, x), None),
+        (lambda x: {"out": -x, "aux": x}, "aux"),
+        (lambda x: [-x, x], -1),
+        (lambda x: {"a": [x]}, lambda out: out["a"][0]),
+    ],
+)
+def test_batches_finds_the_logits_in_what_a_model_returns(wrap, output):
+    model, x = nn.Identity(), torch.randn(5, 3)
+    model.forward = wrap
+    assert next(oc.batches(model, [(x, None)], output=output))[0] is x
+    with pytest.raises(ValueError, match="output is 'scores'"):
+        next(oc.batches(model, [(x, None)], output="scores"))
 
 
 def test_batches_runs_in_eval_mode_and_restores_each_submodule():

@@ -2,16 +2,26 @@
 
 import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 import order_calib as oc
+from order_calib.fitting.collect import Collected
 from tests.samples import DTYPES, assert_same_bits, assert_strict_order, miscalibrated
 
 X, LABELS = miscalibrated(120, 5)
 TEN = torch.tensor([[2.0, 0]] * 10), torch.tensor([0] * 9 + [1])
+
+
+class Image(torch.Tensor):
+    pass
+
+
+class Mask(torch.Tensor):
+    pass
 
 
 def quick(*args, **options):
@@ -58,7 +68,8 @@ def test_degenerate_labels_give_a_bounded_result_and_a_warning(x, labels, cause,
         (X.tolist(), LABELS.tolist()),
         (X, LABELS[:, None]),
         (X, LABELS.float()),
-        (X.view(10, 12, 5), LABELS.view(10, 12)),
+        (X.view(1, 120, 5), LABELS.view(1, 120)),
+        (X.as_subclass(Image), LABELS.as_subclass(Mask)),
         (zip(X.split(7), LABELS.split(7), strict=True),),
         (torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, LABELS), 50),),
     ],
@@ -133,6 +144,18 @@ def changed(tensor, place, value):
             {"sample_weight": changed(X[:, 0].abs(), 5, -1)},
             "Row 5 has a sample weight",
         ),
+        ((changed(X, (4, LABELS[4]), -1e9), LABELS), {}, "Row 4 has its label on a masked"),
+        ((X, (X > 0).int()), {}, "multilabel=True"),
+        ((X, LABELS), {"multilabel": True}, "a 0 or 1 for each score"),
+        ((X, (X > 0) * 2), {"multilabel": True}, "has the label 2"),
+        ((X, X > 0), {"multilabel": True, "method": "diag"}, "multilabel applies to"),
+        ((X, LABELS), {"method": "matrix", "keep_predictions": True}, "can change predictions"),
+        ((X, LABELS), {"method": "oi", "keep_predictions": False}, "always keeps predictions"),
+        ((X, LABELS), {"group": LABELS}, "use groups"),
+        ((X, LABELS), {"groups": [0, 1]}, "groups needs one entry for each row"),
+        (([(X, LABELS), (X, LABELS, None, LABELS)],), {}, "others have none"),
+        ((X, LABELS), {"class_names": "abcde"}, "5 different names"),
+        ((X, LABELS), {"max_rows": 0}, "max_rows must be"),
         ((X, LABELS), {"method": "best"}, "method must be one of"),
         ((X, LABELS), {"hidden": (5,)}, "hidden applies to"),
         ((torch.randn(2, 4097), [0, 1]), {"method": "matrix"}, "at most 4096 classes"),
@@ -195,3 +218,55 @@ def test_the_callers_state_is_untouched(mode):
     assert_same_bits(calibrator(X), quick(X, LABELS)(X))
     calibrator(leaf).softmax(1)[:, 0].sum().backward()
     assert leaf.grad.isfinite().all() and leaf.grad.any()
+
+
+EVERY_FAMILY = [{}, {"keep_predictions": False}, {"method": "diag"}, {"method": "op", "hidden": 3}]
+
+
+def test_fits_in_two_threads_give_what_they_give_alone():
+    def results(seed):
+        return [oc.fit(X, LABELS, seed=seed, folds=2, guard=False, **o)(X) for o in EVERY_FAMILY]
+
+    alone = [results(seed) for seed in (1, 2)]
+    with ThreadPoolExecutor(2) as pool:
+        assert_same_bits(list(pool.map(results, (1, 2))), alone)
+
+
+@pytest.mark.parametrize("options", [*EVERY_FAMILY, {"method": "matrix"}], ids=str)
+@pytest.mark.parametrize("width", [2, 5, 40])
+def test_the_default_type_changes_nothing(options, width):
+    x, labels = miscalibrated(120, width)
+    expected = oc.fit(x, labels, folds=2, guard=False, **options)(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        calibrator = oc.fit(x, labels, folds=2, guard=False, **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(calibrator(x), expected, atol=1e-3, rtol=1e-3)
+    assert {p.dtype for p in calibrator.parameters()} <= {torch.float32}
+
+
+def test_a_long_stream_is_sampled_fairly_whatever_its_batches():
+    x = 2 * torch.randn(20000, 4)
+    labels = x.softmax(1).multinomial(1)[:, 0]
+    x[10000:] *= 3  # the first rows alone would give a temperature of 1
+    whole = oc.fit(x, labels, method="temperature").report
+    sampled, streamed = (
+        oc.fit(zip(x.split(size), labels.split(size), strict=True), max_rows=3000)
+        for size in (20000, 170)
+    )
+    assert sampled.report.temperature == pytest.approx(whole.temperature, rel=0.1)
+    assert sampled.report.rows == 3000 and "3000 of the 20000 rows" in sampled.report.notes[0]
+    assert_same_bits(sampled(x), streamed(x))
+
+
+def test_a_stream_never_holds_much_more_than_its_sample(monkeypatch):
+    held, add = [], Collected.add
+
+    def watched(self, *args):
+        add(self, *args)
+        held.append(sum(map(len, self.parts)))
+
+    monkeypatch.setattr(Collected, "add", watched)
+    oc.fit([(X, LABELS)] * 100, method="temperature", max_rows=500)
+    assert 500 < max(held) <= 750

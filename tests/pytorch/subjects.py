@@ -41,7 +41,16 @@ def two_halves(x, m):
 
 CALIBRATORS = {
     f"fit-{name}": lambda name=name: fitted(name).requires_grad_()
-    for name in ("auto", "head", "diag", "paper-op", "dirichlet", "probabilities")
+    for name in (
+        "auto",
+        "head",
+        "diag",
+        "paper-op",
+        "dirichlet",
+        "probabilities",
+        "freed",
+        "multilabel",
+    )
 }
 CALIBRATION_MODULES = {
     name: lambda make=make: shaken(make(6), 0.1) for name, make in MODULES.items()

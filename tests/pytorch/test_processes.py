@@ -3,6 +3,7 @@
 import datetime
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -34,6 +35,15 @@ def work(rank, folder):
     batches = list(zip(X[shard].split(50), LABELS[shard].split(50), strict=True))
     with pytest.raises(ValueError, match="Rank 1: Row 0 has the label"):
         oc.fit(X[shard], LABELS[shard] + 6 * rank, group=group)
+    with pytest.raises(TypeError, match="Pass those as group"):
+        oc.fit(X, LABELS, groups=group)
+    with pytest.raises(ValueError, match="Rank 0: folds must be"):
+        oc.fit(X, LABELS, folds=1 + rank, group=group)
+    with pytest.raises(RuntimeError, match="Rank 1: ZeroDivisionError"):
+        oc.fit(((X, LABELS) for _ in [1] if 1 / (1 - rank)), group=group)
+    failing = mock.patch("order_calib.fitting.steps.fit_temperature", side_effect=MemoryError)
+    with failing, pytest.raises(RuntimeError, match="Rank 0: MemoryError"):
+        oc.fit(X, LABELS, group=group)
     results = {
         "trained": train(nn.parallel.DistributedDataParallel, slice(rank, None, 2)),
         "fitted": oc.fit(batches, folds=2, group=group)(X),

@@ -1,4 +1,4 @@
-"""The paper's baselines. Unlike everything else here, they can change predictions."""
+"""The paper's baselines. They can change predictions."""
 
 from collections.abc import Sequence
 
@@ -52,39 +52,41 @@ class Affine(Baseline):
 
     def correct(self, scaled: Tensor) -> Tensor:
         if self.kind == "dirichlet":
-            # The log-probabilities of the classifier itself, and not of its scaled logits.
-            slope = self.log_slope.to(scaled.dtype).exp()
-            scaled = (scaled / slope).log_softmax(-1) * slope
+            scaled = own_log_probabilities(scaled, self.log_slope.to(scaled.dtype).exp())
         out = scaled + scaled * self.diagonal.to(scaled.dtype) + self.bias.to(scaled.dtype)
         if self.kind == "vector":
             return out
         return out + functional.linear(scaled, self.mixing.to(scaled.dtype))
 
-    def penalty(self) -> Tensor:
-        """On the bias and the off-diagonal weights. A logit is a few units, so a weight costs more.
 
-        The diagonal is pulled only to its own mean, and gently: that bounds a class with no rows.
-        """
-        total = (
-            self.bias.square().sum() + (self.diagonal - self.diagonal.mean()).square().sum()
-        ) / 25
-        return total if self.kind == "vector" else total + self.mixing.square().sum()
+def own_log_probabilities(scaled: Tensor, slope: Tensor | float) -> Tensor:
+    """Those of the classifier itself, and not of its scaled logits, times the slope."""
+    return (scaled / slope).log_softmax(-1) * slope
 
 
 class Unconstrained(Baseline):
-    """The mean of `count` perceptrons of the row."""
+    """Adds `share` of the mean of `count` perceptrons, of `(slope * x - centre) / spread`."""
 
     centre: Tensor
 
-    def __init__(self, num_classes: int, dim: int, hidden: Sequence[int], count: int) -> None:
+    def __init__(
+        self,
+        num_classes: int,
+        dim: int,
+        hidden: Sequence[int],
+        count: int,
+        spread: float,
+        share: float,
+    ) -> None:
         super().__init__(num_classes, dim)
         checks.check_count("count", count, 1, MAX_MEMBERS)
-        self.hidden, self.count = hidden_widths(hidden), count
+        self.hidden, self.count, self.spread = hidden_widths(hidden), count, spread
+        self.share = share
         self.members = nn.ModuleList(
             mlp(num_classes, self.hidden, num_classes, zero=True) for _ in range(count)
         )
         self.register_buffer("centre", torch.zeros(()))
 
     def correct(self, scaled: Tensor) -> Tensor:
-        seen = (scaled - self.centre.to(scaled.dtype)) / 4
-        return scaled + torch.stack([member(seen) for member in self.members]).mean(0)
+        seen = (scaled - self.centre.to(scaled.dtype)) / self.spread
+        return scaled + self.share * torch.stack([member(seen) for member in self.members]).mean(0)

@@ -27,6 +27,10 @@ class Report:
     # The architecture or penalty that won, where there was a choice.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # The independent examples among the rows. A file of format version 1 does not say.
+    examples: int | None = None
+    # The "nll", "brier" and "ece" of the "raw" scores, of the "temperature" and of the "result".
+    metrics: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -43,16 +47,25 @@ class Report:
     def __str__(self) -> str:
         order = "keeps every prediction" if self.keeps_order else "CAN CHANGE PREDICTIONS"
         settings = "".join(f", {name} {value}" for name, value in self.settings.items())
+        joined = self.examples not in (None, self.rows)
         lines = [
             f"Chose {self.method}{settings}, which {order}.",
-            f"Fitted on {self.rows} rows of {self.num_classes} classes. Temperature "
-            f"{self.temperature:.5g}. {'Converged' if self.converged else 'Did not converge'}.",
+            f"Fitted on {self.rows} rows of {self.num_classes} classes"
+            + (f", in {self.examples} independent examples" if joined else "")
+            + f". Temperature {self.temperature:.5g}. "
+            + ("Converged." if self.converged else "Did not converge."),
         ]
+        if self.metrics:
+            lines.append(
+                f"  {'held out' if self.folds else '':14}{'NLL':>13}{'Brier':>10}{'ECE':>8}"
+            )
+            for name, row in self.metrics.items():
+                lines.append(f"  {name:14}{row['nll']:#13.5g}{row['brier']:10.5f}{row['ece']:8.2%}")
         if self.held_out_nll:
             lines.append(f"  {'candidate':14}{'held-out NLL':>13}{'weight':>8}")
             for name, nll in self.held_out_nll.items():
                 weight = f"{self.weights[name]:8.2f}" if name in self.weights else ""
-                lines.append(f"  {name:14}{nll:13.5f}{weight}")
+                lines.append(f"  {name:14}{nll:#13.5g}{weight}")
         if self.method != "temperature":
             low, high = self.gain_interval
             lines.append(

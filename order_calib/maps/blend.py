@@ -1,10 +1,9 @@
-"""The map that the default fit returns.
+"""The map that files of format version 1 hold where `RankSlopes` stands today. No fit makes one.
 
 A row is seen at a few ranks, its knots, and every gap between two knots has the same slope. That
 slope is a convex blend of the temperature's, DIAG's and those of small networks.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -16,46 +15,43 @@ from order_calib.nn.diagonal import FrozenDiagonal, TableMap
 from order_calib.nn.sorted_map import UNIT_SLOPE, SortedMap, without_masks
 from order_calib.precision import without_autocast
 
-# A network sets the slope at this many points along the logarithm of the rank, and one for all.
-_CONTROLS = 5
-_VALUE_RANKS, _GAP_RANKS = (0, 1, 2, 4, 8), (1, 2, 4, 8, 15)
-# In temperatures: how far under a head its last knot lies, and the shortest gap that has a secant.
-_TAIL_REACH, _SHORTEST_GAP = 2.0, 1e-3
-
 
 class RankNetwork(nn.Module):
-    """OI: slopes from a row's features. With slots it is OP: two classes shift its layers."""
+    """Slopes from a row's features. The first two classes shift its layers, if it has slots.
+
+    A slot is a row of the tables of shifts, which several classes may share.
+    """
 
     slot_of_class: Tensor
     basis: Tensor
 
     def __init__(
-        self, num_slopes: int, num_features: int, width: int, num_classes: int, num_slots: int
+        self,
+        num_slopes: int,
+        num_features: int,
+        width: int,
+        num_classes: int,
+        num_slots: int,
+        controls: int,
     ) -> None:
         super().__init__()
         self.num_slopes, self.num_features, self.width = num_slopes, num_features, width
-        self.num_classes, self.num_slots = num_classes, num_slots
-        controls = min(_CONTROLS, num_slopes)
-        self.first = nn.Parameter(torch.randn(width, num_features) * (0.5 / num_features**0.5))
-        self.first_bias = nn.Parameter(torch.randn(width) * 0.3)
-        self.last = nn.Parameter(torch.zeros(controls + 1, width))
-        self.last_bias = nn.Parameter(torch.zeros(controls + 1))
+        self.num_classes, self.num_slots, self.controls = num_classes, num_slots, controls
+        self.first = nn.Parameter(torch.zeros(width, num_features))
+        self.first_bias = nn.Parameter(torch.zeros(width))
+        self.last = nn.Parameter(torch.zeros(controls, width))
+        self.last_bias = nn.Parameter(torch.zeros(controls))
         if num_slots:
             self.first_shifts = nn.Parameter(torch.zeros(2 * num_slots, width))
-            self.last_shifts = nn.Parameter(torch.zeros(2 * num_slots, controls + 1))
+            self.last_shifts = nn.Parameter(torch.zeros(2 * num_slots, controls))
             self.register_buffer("slot_of_class", torch.zeros(num_classes, dtype=torch.int64))
+        self.register_buffer("basis", torch.zeros(num_slopes, controls))
 
-        places = (
-            torch.arange(1.0, num_slopes + 1).log() * (controls - 1) / math.log(max(num_slopes, 2))
-        )
-        hats = (1 - (places[:, None] - torch.arange(controls)).abs()).clamp(min=0)
-        self.register_buffer("basis", functional.pad(hats, (0, 1), value=0.7))
-
-    def forward(self, knots: Tensor, features: Tensor, leaders: Tensor) -> Tensor:
+    def forward(self, features: Tensor, first_two: Tensor) -> Tensor:
         dtype = features.dtype
         hidden = functional.linear(features, self.first.to(dtype), self.first_bias.to(dtype))
         if self.num_slots:
-            first, second = self.slot_of_class[leaders].unbind(-1)
+            first, second = self.slot_of_class[first_two].unbind(-1)
             hidden = hidden + self._shift(self.first_shifts.to(dtype), first, second)
         controls = functional.linear(hidden.relu(), self.last.to(dtype), self.last_bias.to(dtype))
         if self.num_slots:
@@ -66,32 +62,6 @@ class RankNetwork(nn.Module):
         rows = table.index_select(0, first.flatten())
         rows = rows + table.index_select(0, second.flatten() + self.num_slots)
         return rows.view(*first.shape, table.shape[1])
-
-    @classmethod
-    def average(cls, folds: Sequence["RankNetwork"]) -> "RankNetwork":
-        """One wider network, whose last layer gives the mean of theirs."""
-        like, count = folds[0], len(folds)
-        joined = cls(
-            like.num_slopes, like.num_features, like.width * count, like.num_classes, like.num_slots
-        )
-        state = like.state_dict()
-        for name, _ in like.named_parameters():
-            parts = [fold.get_parameter(name).detach() for fold in folds]
-            if name.startswith("first"):
-                state[name] = torch.cat(parts, 1 if name == "first_shifts" else 0)
-            else:
-                state[name] = (
-                    torch.cat(parts, 1) if name == "last" else torch.stack(parts).sum(0)
-                ) / count
-        joined.load_state_dict(state)
-        return joined
-
-
-def secants(diagonal: TableMap, knots: Tensor, slope: Tensor | float) -> Tensor:
-    """An elementwise map's slopes between knots, as multiples of `slope`. It is 1 at a tie."""
-    images = diagonal(knots)
-    rises, gaps = images[..., :-1] - images[..., 1:], knots[..., :-1] - knots[..., 1:]
-    return (rises + _SHORTEST_GAP) / (gaps * slope + _SHORTEST_GAP)
 
 
 class Blend(SortedMap):
@@ -111,19 +81,27 @@ class Blend(SortedMap):
         num_classes: int,
         dim: int,
         head: int | None,
-        num_knots: int = 0,
-        diagonal: FrozenDiagonal | None = None,
-        networks: Sequence[RankNetwork] = (),
+        num_knots: int,
+        diagonal: FrozenDiagonal | None,
+        networks: Sequence[RankNetwork],
+        value_ranks: Sequence[int],
+        gap_ranks: Sequence[int],
+        tail_reach: float,
+        shortest_gap: float,
+        feature_limit: float,
     ) -> None:
         super().__init__(num_classes, dim, head)
         checks.check_count("num_knots", num_knots, 0, 2 * checks.MAX_HEAD)
         self.num_knots, self.diagonal, self.networks = num_knots, diagonal, nn.ModuleList(networks)
+        # The knots whose values and depths are features, and how far out a feature may lie.
+        self.value_ranks, self.gap_ranks, self.feature_limit = value_ranks, gap_ranks, feature_limit
+        # In temperatures: how far under a head its last knot lies, and the shortest gap that has a
+        # secant.
+        self.tail_reach, self.shortest_gap = tail_reach, shortest_gap
         self.register_buffer("log_slope", torch.zeros(()))
         if not num_knots:
             return
-        self._value_ranks = [rank for rank in _VALUE_RANKS if rank < num_knots]
-        self._gap_ranks = [rank for rank in _GAP_RANKS if rank < num_knots]
-        self.num_features = len(self._value_ranks) + len(self._gap_ranks) + 3
+        self.num_features = len(value_ranks) + len(gap_ranks) + 3
         # Of the temperature, the diagonal if there is one, and each network.
         self.register_buffer("shares", torch.zeros(1 + (diagonal is not None) + len(networks)))
         # Each knot's rank and share of the row, and the knot above each rank's gap.
@@ -141,7 +119,7 @@ class Blend(SortedMap):
         knots = without_masks(at_ranks)
         if self.head is None:
             return knots
-        return torch.cat([knots, knots[..., -1:] - _TAIL_REACH / self.slope(knots)], -1)
+        return torch.cat([knots, knots[..., -1:] - self.tail_reach / self.slope(knots)], -1)
 
     def features(self, knots: Tensor) -> Tensor:
         scaled, weights = knots * self.slope(knots), self.knot_weights.to(knots.dtype)
@@ -151,9 +129,10 @@ class Blend(SortedMap):
         # The log-odds against the predicted class, compressed.
         rest = ((-depths[..., 1:]).clamp(min=-60).exp() * weights[1:]).sum(-1, keepdim=True)
         odds = (rest / weights[0]).clamp(min=1e-30).log()
-        columns = [_pick(scaled, self._value_ranks), _pick(depths, self._gap_ranks).log1p()]
+        columns = [_pick(scaled, self.value_ranks), _pick(depths, self.gap_ranks).log1p()]
         features = torch.cat([*columns, scaled[..., :1] - mean, spread, odds.asinh()], -1)
-        return ((features - self.feature_mean) / self.feature_scale).clamp(-5, 5).to(knots.dtype)
+        features = (features - self.feature_mean) / self.feature_scale
+        return features.clamp(-self.feature_limit, self.feature_limit).to(knots.dtype)
 
     def slopes(self, x: Tensor, values: Tensor, indices: Tensor) -> Tensor:
         slope = self.slope(values)
@@ -161,10 +140,16 @@ class Blend(SortedMap):
             return slope.expand_as(values)
         with without_autocast(values):
             knots = self.knots(values.index_select(-1, self.ranks))
-            parts = [] if self.diagonal is None else [secants(self.diagonal, knots, slope)]
+            parts = (
+                []
+                if self.diagonal is None
+                else [secants(self.diagonal, knots, slope, self.shortest_gap)]
+            )
             if self.networks:
-                features, leaders = self.features(knots), leading_classes(indices)
-                parts += [network(knots, features, leaders) for network in self.networks]
+                # A head of one has only the first class, twice.
+                first_two = indices[..., :2].expand(*indices.shape[:-1], 2).long()
+                features = self.features(knots)
+                parts += [network(features, first_two) for network in self.networks]
         shares = self.shares.to(values.dtype) * slope
         blended = shares[0] + (torch.stack(parts, -1) * shares[1:]).sum(-1)
         return blended.gather(-1, self.segments.expand_as(indices))
@@ -175,6 +160,8 @@ def _pick(rows: Tensor, columns: Sequence[int]) -> Tensor:
     return torch.stack([rows[..., column] for column in columns], -1)
 
 
-def leading_classes(indices: Tensor) -> Tensor:
-    """The first two classes. A head of one has only the first, twice."""
-    return indices[..., :2].expand(*indices.shape[:-1], 2).long()
+def secants(diagonal: TableMap, knots: Tensor, slope: Tensor | float, shortest: float) -> Tensor:
+    """An elementwise map's slopes between knots, as multiples of `slope`. It is 1 at a tie."""
+    images = diagonal(knots)
+    rises, gaps = images[..., :-1] - images[..., 1:], knots[..., :-1] - knots[..., 1:]
+    return (rises + shortest) / (gaps * slope + shortest)

@@ -1,0 +1,177 @@
+"""From collected rows to a calibrator: the temperature, the method, and the report."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from order_calib.fitting.advice import advise_on_bias
+from order_calib.fitting.collect import Collected
+from order_calib.fitting.cross_validation import Outcome
+from order_calib.fitting.family import Family, Problem, View
+from order_calib.fitting.folds import Folds
+from order_calib.fitting.options import Options
+from order_calib.fitting.outliers import without_outliers
+from order_calib.fitting.summary import Summary, kept_ranks, multiplicities
+from order_calib.fitting.temperature import fit_temperature
+from order_calib.independence import Examples, design_effect, find_examples
+from order_calib.maps.calibrator import Calibrator
+from order_calib.maps.report import Report
+
+_FOLDS, _ROWS_A_FOLD = 5, 10
+# The paper takes fewer folds from so many classes.
+_PAPERS_FEWER_FOLDS, _PAPERS_MANY_CLASSES = 3, 1000
+# A row with less than this share of the mean weight must not decide the folds.
+_NEGLIGIBLE = 1e-4
+# A result is better than chance if its NLL is under this share of the best constant's.
+_UNDER_CHANCE = 0.98
+_NOT_CONVERGED = (
+    "Training ran out of steps, so more of the gain may be left to find. The held-out figures are "
+    "those of this result, which is safe to use. Try another seed, or a simpler model: a larger "
+    "penalty, smaller hidden layers, or method='oi'."
+)
+
+
+def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
+    """The calibrator, and a warning if the rows are not fit to learn from."""
+    options = collected.options
+    summary, shape, doublings = collected.finish()
+    notes, stand_in = [], None
+    if len(summary) < collected.rows:
+        notes.append(
+            f"Fitted on a random sample of {len(summary)} of the {collected.rows} rows. "
+            "max_rows sets its size."
+        )
+    if not (counted := summary.weights >= _NEGLIGIBLE * summary.weights.mean()).all():
+        summary = summary[counted]
+    if not options.probabilities:
+        summary, stand_in, left_out = without_outliers(summary)
+        notes += left_out
+
+    width = 2 if options.multilabel else shape.num_classes
+    slope, warning, hopeful = fit_temperature(
+        *summary.choices(), multiplicities(kept_ranks(width, options.head), width)
+    )
+    examples = find_examples(summary.traits, collected.grouped_by)
+    weights = _as_independent_rows(summary, examples)
+    if examples.joined_by:
+        notes.append(
+            f"Rows belong together by {' and '.join(examples.joined_by)}, and count for "
+            f"{float(weights.sum()):.0f} independent ones. Folds and errors go by example."
+        )
+    generator = torch.Generator().manual_seed(options.seed)
+    problem = Problem(
+        summary,
+        shape.num_classes,
+        shape.binary or options.multilabel,
+        slope,
+        2.0**-doublings,
+        weights.float(),
+        stand_in,
+        options,
+        generator,
+    )
+    family = options.family(shape.num_classes)(problem)
+    report = Report(
+        options.method,
+        "temperature",
+        len(summary),
+        shape.num_classes,
+        1 / slope,
+        examples=examples.total,
+    )
+
+    fitted, count = family.plain(), _fold_count(options, shape.num_classes)
+    if not (family.learns and hopeful):
+        report = _graded(report, problem, family.view, family.view.scaled(1))
+    elif weights.sum() < _ROWS_A_FOLD * count * (1 - 1e-6) or examples.total < 2:
+        notes.append(
+            f"Too few rows for {count} folds of {_ROWS_A_FOLD}, so this is temperature scaling."
+        )
+        report = _graded(report, problem, family.view, family.view.scaled(1))
+    else:
+        fitted, report = _cross_validated(
+            family, Folds(examples, weights, min(count, examples.total), generator), report, options
+        )
+        if warning and report.metrics["result"]["nll"] < _UNDER_CHANCE * _chance(summary):
+            warning = None
+
+    report = dataclasses.replace(report, notes=(*filter(None, [warning]), *notes, *report.notes))
+    reading = options.dim, shape.binary, bool(options.probabilities), bool(options.multilabel)
+    calibrator = Calibrator(
+        fitted, shape.num_classes, *reading, doublings, options.class_names, report
+    )
+    return calibrator.requires_grad_(False).eval(), warning
+
+
+def _fold_count(options: Options, num_classes: int) -> int:
+    fewer = options.protocol and num_classes >= _PAPERS_MANY_CLASSES
+    return int(options.folds or (_PAPERS_FEWER_FOLDS if fewer else _FOLDS))
+
+
+def _as_independent_rows(summary: Summary, examples: Examples) -> Tensor:
+    """Weights that add up to the number of independent, equal rows that would tell as much."""
+    weights = summary.weights / summary.weights.max()
+    return (
+        weights
+        * weights.sum()
+        / weights.square().sum()
+        / design_effect(summary.traits, examples, weights)
+    )
+
+
+def _chance(summary: Summary) -> float:
+    """The NLL of the best constant."""
+    shares = summary.labels[summary.labels >= 0].bincount().double()
+    return float(torch.special.entr(shares / shares.sum()).sum())
+
+
+def _graded(report: Report, problem: Problem, view: View, outputs: Tensor) -> Report:
+    named = {
+        "raw": view.scaled(1 / problem.slope),
+        "temperature": view.scaled(1),
+        "result": outputs,
+    }
+    metrics = {name: view.grades(each, problem.weights) for name, each in named.items()}
+    # JSON has no infinity.
+    return dataclasses.replace(
+        report,
+        metrics={
+            name: row for name, row in metrics.items() if all(map(math.isfinite, row.values()))
+        },
+    )
+
+
+def _cross_validated(
+    family: Family, folds: Folds, report: Report, options: Options
+) -> tuple[nn.Module, Report]:
+    outcome: Outcome = family.fit(folds)
+    view = outcome.view
+    baseline, losses = view.losses(view.scaled(1)), view.losses(outcome.outputs)
+    gain = folds.gain(folds.totals(baseline - losses))
+    scores = {**outcome.scores, "temperature": folds.mean(baseline), "blend": folds.mean(losses)}
+    names = dict.fromkeys(["temperature", *scores])
+    fields: dict[str, Any] = {
+        "folds": folds.count,
+        "held_out_nll": {name: scores[name] for name in names if math.isfinite(scores[name])},
+    }
+    notes = []
+    if outcome.shares.get("temperature") == 1:
+        notes.append("Nothing gained enough on held-out folds, so this is temperature scaling.")
+    else:
+        fields |= {
+            "method": "blend" if options.method == "auto" else options.method,
+            "keeps_order": outcome.keeps_order,
+            "converged": outcome.converged,
+            "weights": outcome.shares,
+            "gain": float(gain.mean),
+            "gain_interval": (float(gain.at_least()), float(gain.at_least(-1))),
+            "settings": outcome.settings,
+        }
+        notes += [_NOT_CONVERGED] * (not outcome.converged)
+    if outcome.keeps_order and options.keep_predictions is not False:
+        notes += advise_on_bias(family.problem, folds, outcome)
+    report = dataclasses.replace(report, notes=tuple(notes), **fields)
+    return outcome.map, _graded(report, family.problem, view, outcome.outputs)

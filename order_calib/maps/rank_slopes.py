@@ -1,0 +1,57 @@
+import torch
+from torch import Tensor, nn
+
+from order_calib import checks
+from order_calib.ops.serve_rows import Reading, serve_rows
+from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes
+from order_calib.reference.weak_order import MASK_LEVEL
+
+MAX_SEGMENTS, MAX_RAMPS = 64, 64
+
+
+class RankSlopes(nn.Module):
+    """The default map for three or more classes. reference/rank_slopes.py gives its formula.
+
+    It keeps strict order whatever its weights, and ignores the level of a row.
+
+    Attributes:
+        knots: The rank of each knot, and then the knot that each row ramp reads.
+        weights: The fields of `Weights`, one after the other.
+        class_weights: A row for each class, or None if the map treats all classes alike.
+    """
+
+    knots: Tensor
+    class_weights: Tensor | None
+
+    def __init__(self, num_classes: int, head: int | None, sizes: Sizes, by_class: bool) -> None:
+        super().__init__()
+        checks.check_count("num_classes", num_classes, 2, checks.MAX_CLASSES)
+        if head is not None:
+            checks.check_count("head", head, 1, min(checks.MAX_HEAD, num_classes - 1))
+        sizes = Sizes(*sizes)
+        checks.check_count("segments", sizes.segments, 1, MAX_SEGMENTS)
+        checks.check_count("row_ramps", sizes.row_ramps, 0, MAX_RAMPS)
+        checks.check_count("gap_ramps", sizes.gap_ramps, 0, MAX_RAMPS)
+        checks.check_count(
+            "class_gaps", sizes.class_gaps, 0, min(sizes.segments, (head or num_classes) - 1)
+        )
+        self.num_classes, self.head, self.sizes, self.by_class = num_classes, head, sizes, by_class
+        self.register_buffer(
+            "knots", torch.zeros(sizes.segments + 1 + sizes.row_ramps, dtype=torch.int64)
+        )
+        self.weights = nn.Parameter(torch.zeros(sum(torch.Size(s).numel() for s in sizes.shapes())))
+        own = nn.Parameter(torch.zeros(num_classes, CLASS_WEIGHTS)) if by_class else None
+        self.register_parameter("class_weights", own)
+
+    def forward(self, x: Tensor) -> Tensor:
+        dim = checks.check_rows("x", x, -1)
+        checks.check_classes(x, dim, self.num_classes)
+        return self.serve(x, dim, Reading(False, MASK_LEVEL, False))
+
+    def serve(self, x: Tensor, dim: int, reading: Reading) -> Tensor:
+        return serve_rows(
+            x, self.knots, self.weights, self.class_weights, self.sizes, self.head, dim, reading
+        )
+
+    def extra_repr(self) -> str:
+        return f"num_classes={self.num_classes}, head={self.head}, by_class={self.by_class}"

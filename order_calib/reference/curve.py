@@ -1,0 +1,50 @@
+"""A rising, piecewise linear map for each label. csrc/core/curve.h is the same in C++."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from order_calib.reference.weak_order import MARGIN, with_gradient_of
+
+# A probability under this is read as this.
+LEAST_PROBABILITY = torch.finfo(torch.float32).tiny
+
+
+def log_odds(probabilities: Tensor) -> Tensor:
+    """Finite from 0 to 1, and NaN outside."""
+    sides = torch.stack([probabilities, 1 - probabilities])
+    logs = torch.where(sides < 0, math.nan, sides.clamp(min=LEAST_PROBABILITY).log())
+    return logs[0] - logs[1]
+
+
+def edges(knots: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each piece starts and ends. The outer two have no end."""
+    largest = torch.finfo(knots.dtype).max
+    return functional.pad(knots, (1, 0), value=-largest), functional.pad(
+        knots, (0, 1), value=largest
+    )
+
+
+def curve(
+    z: Tensor, knots: Tensor, log_slopes: Tensor, offsets: Tensor, mask_level: float
+) -> Tensor:
+    """Maps (..., labels) scores. `offsets` are the images of 0, which nothing else shares.
+
+    Each piece adds its slope times the part of it that lies between 0 and the score. Every term
+    rises with the score, so their sum never falls, however it is rounded.
+    """
+    rise = torch.zeros_like(z)
+    for low, high, slope in zip(
+        *(t.unbind(-1) for t in (*edges(knots), log_slopes.exp())), strict=True
+    ):
+        # On a knot the gradient is that of the piece above.
+        held = torch.where(z < low, low, torch.where(z < high, z, high))
+        rise = rise + slope * (held - torch.zeros_like(low).clamp(low, high))
+    apart = torch.where(
+        z > 0, rise.clamp(min=MARGIN), torch.where(z < 0, rise.clamp(max=-MARGIN), 0.0)
+    )
+    out = with_gradient_of(torch.where(rise.isfinite(), rise, 0.0) + offsets, apart + offsets)
+    out = torch.where(z > mask_level, out, torch.minimum(out, z).detach())
+    return torch.where(z < math.inf, out, math.nan)
