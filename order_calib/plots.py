@@ -215,7 +215,7 @@ def confidence(
     named = calibrators if isinstance(calibrators, Mapping) else {"Calibrated": calibrators}
     pairs, positive = {}, False
     for name, calibrator in named.items():
-        positive = calibrator.binary or getattr(calibrator, "multilabel", False)
+        positive = calibrator.binary or calibrator.multilabel
         if probabilities and not calibrator.probabilities:
             raise ValueError(f"{name} was fitted on logits, so it cannot take probabilities.")
         before = _confidences(calibrator, logits, calibrator.probabilities or probabilities)
@@ -242,9 +242,7 @@ def confidence(
 
 
 def _confidences(calibrator: Any, scores: Any, probabilities: bool | None) -> Tensor:
-    batch = scoring.unlabelled(
-        scores, calibrator.dim, getattr(calibrator, "multilabel", False), probabilities
-    )
+    batch = scoring.unlabelled(scores, calibrator.dim, calibrator.multilabel, probabilities)
     parts = [rows.claims.probability for _, rows in scoring.score_all(batch, probabilities)]
     return torch.cat(parts).flatten()
 

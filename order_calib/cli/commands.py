@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,13 @@ def run_fit(args: argparse.Namespace) -> Result:
     if test is not None:
         _check_kind(test, reading, f"{split.read_as['scores'][0]} would fit a calibrator that")
 
+    options = {name: getattr(args, name) for name in ("method", "keep_predictions", "max_rows")}
+    options |= reading | {"seed": args.seed, "class_names": _class_names(split)}
+
     def fit(rows: Split) -> oc.Calibrator:
-        options = {name: getattr(args, name) for name in ("method", "seed")} | reading
-        options |= {"sample_weight": rows.weights}
-        del options["multilabel"]  # INTERIM
-        return oc.fit(rows.scores, rows.labels, **options)
+        return oc.fit(
+            rows.scores, rows.labels, sample_weight=rows.weights, groups=rows.groups, **options
+        )
 
     with split.naming_rows():
         calibrator = fit(split)
@@ -80,7 +83,7 @@ def run_apply(args: argparse.Namespace) -> Result:
     out = calibrator.predict_proba(split.scores) if args.proba else calibrator(split.scores)
     name = "probs" if args.proba else "logits"
     with files.replacing(args.output) as draft:
-        data.write(draft, name, out, split, getattr(calibrator, "class_names", None))
+        data.write(draft, name, out, split, calibrator.class_names)
     result = {"output": str(args.output), "holds": name, "shape": list(out.shape)}
     return _with_reading(
         split, result, f"Wrote calibrated {name} of shape {tuple(out.shape)} to {args.output}."
@@ -110,6 +113,13 @@ def _request(args: argparse.Namespace, **known: Any) -> Request:
     return Request(**{name: value for name, value in vars(args).items() if name in fields} | known)
 
 
+def _class_names(split: Split) -> Sequence[str] | None:
+    if split.class_names or split.table is None or not split.table.has_header:
+        return split.class_names
+    column = split.read_as["scores"][0].strip()
+    return _NEGATIVE + column, column
+
+
 def _need_labels(split: Split) -> None:
     if split.labels is None:
         raise ValueError(
@@ -126,9 +136,9 @@ def _calibrator_and_split(args: argparse.Namespace, scored: bool) -> tuple[oc.Ca
         )
     reading: dict[str, Any] = {
         "dim": calibrator.dim,
-        "multilabel": getattr(calibrator, "multilabel", False),
+        "multilabel": calibrator.multilabel,
     }
-    classes = getattr(calibrator, "class_names", None)
+    classes = calibrator.class_names
     request = _request(args, **reading, scored=scored)
     if not calibrator.binary:
         request.known_columns = classes

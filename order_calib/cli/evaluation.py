@@ -12,6 +12,7 @@ from order_calib import files
 from order_calib.cli.split import Split
 from order_calib.independence import examples_of
 from order_calib.labelled import Batch
+from order_calib.reference.curve import LEAST_PROBABILITY
 
 _HELD_OUT_SHARE = 5
 _FEWEST_TO_SPLIT = 10
@@ -53,7 +54,7 @@ def evaluate(
         "groups": split.groups,
         "sample_weight": split.weights,
         "probabilities": dict.fromkeys(outputs, False) | {"Before": calibrator.probabilities},
-        "multilabel": getattr(calibrator, "multilabel", False),
+        "multilabel": calibrator.multilabel,
         "dim": calibrator.dim,
         "ignore_index": args.ignore_index,
     }
@@ -72,8 +73,6 @@ def _logits(calibrator: oc.Calibrator, scores: Tensor) -> Tensor:
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if not calibrator.probabilities:
         return scores
-    # As in the fit, a probability of zero counts as the smallest float32.
-    tiny = torch.finfo(torch.float32).tiny
-    logs = scores.clamp(min=tiny).log()
-    alone = calibrator.binary or getattr(calibrator, "multilabel", False)
-    return logs - (1 - scores).clamp(min=tiny).log() if alone else logs
+    logs = scores.clamp(min=LEAST_PROBABILITY).log()
+    alone = calibrator.binary or calibrator.multilabel
+    return logs - (1 - scores).clamp(min=LEAST_PROBABILITY).log() if alone else logs

@@ -61,7 +61,14 @@ def _parser() -> argparse.ArgumentParser:
         "--method", choices=METHODS, default="auto", help="the last four can change predictions"
     )
     fit.add_argument("--dim", type=int, default=-1, help="the axis of classes (default: the last)")
-    fit.set_defaults(multilabel=False)  # INTERIM
+    fit.add_argument(
+        "--keep-predictions",
+        action=argparse.BooleanOptionalAction,
+        help="without them, a bias toward some classes is repaired too; with them, one score "
+        "keeps its sign",
+    )
+    fit.add_argument("--multilabel", action="store_true", help="each score has a label, 0 or 1")
+    fit.add_argument("--max-rows", type=int, metavar="N", help="fit a sample of this many rows")
     fit.add_argument("--seed", type=int, default=0)
     apply.add_argument("--proba", action="store_true", help="write probabilities, and not logits")
     # On apply, --probabilities would read as a request for them.

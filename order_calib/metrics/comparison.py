@@ -1,6 +1,7 @@
 import dataclasses
 import html
 import math
+import re
 from typing import Any
 
 from order_calib.metrics.intervals import FEWEST_TO_RESAMPLE, Estimate
@@ -16,6 +17,8 @@ _TITLES = {
 }
 # A value is shown to the second digit of its interval's width, within these decimals of 1.
 _FEWEST_DECIMALS, _MOST_DECIMALS = 3, 6
+# From here on, a value is shown to three digits.
+_HUGE = 100.5
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -106,5 +109,7 @@ def _lines(found: dict[str, dict[str, Estimate]], sign: str) -> list[list[str]]:
 
 
 def _cell(estimate: Estimate, form: str) -> str:
-    value, low, high = (format(x, form) for x in estimate)
+    short = form.partition(".")[0] + ".3g"
+    value, low, high = (format(x, form if abs(x) < _HUGE else short) for x in estimate)
+    value, low, high = (re.sub(r"e\+0?", "e", text) for text in (value, low, high))
     return value if math.isnan(estimate.low) or low == high else f"{value} [{low}, {high}]"

@@ -19,6 +19,7 @@ from tests.samples import miscalibrated
 X, LABELS = miscalibrated(200, 3)
 ARRAYS = {"logits": X.numpy(), "labels": LABELS.numpy()}
 NAMES, HALVES = np.array(["a", "b", "c"]), (slice(100), slice(100, None))
+TABLES = Path(__file__).resolve().parents[3] / "shared" / "tables"
 TEMPERATURE = oc.fit(X, LABELS, method="temperature").report.temperature
 
 
@@ -183,6 +184,70 @@ def test_what_apply_writes_can_be_read_again(run, name):
     split = data.read(Path(name))[""]
     torch.testing.assert_close(split.scores, oc.load("out")(X.double()))
     assert split.labels.tolist() == LABELS.tolist() and split.read_as["not used"] == ["file"]
+
+
+def test_a_calibrator_finds_its_columns_by_name(run):
+    run(f"fit {table()} -o out --method vector")
+    assert oc.load("out").class_names == ("a", "b", "c")
+    run(f"apply out {table('C,loss,a,b', '{2},0.{4},{0},{1}')} -o a.csv")
+    found = np.loadtxt("a.csv", delimiter=",", skiprows=1, usecols=(2, 3, 0))
+    np.testing.assert_allclose(found, oc.load("out")(X.double()))
+    assert "no column for the calibrator's 'c'" in run(f"apply out {table('a,b,d,y')} -o a.csv")[2]
+
+
+def test_one_score_is_found_again_among_other_columns(run):
+    Path("one.csv").write_text(
+        "\n".join(
+            ["age,svm,y", *(f"{x[1]},{x[0]},{y == 0}" for x, y in zip(X, LABELS, strict=True))]
+        )
+    )
+    run("fit one.csv -o out --score-columns svm")
+    found = json.loads(run("evaluate out one.csv --json")[1])
+    assert found["read"]["scores"] == ["svm"]
+    assert found["before"]["nll"] == pytest.approx(oc.metrics.nll(X[:, 0], LABELS == 0))
+
+
+def test_options_reach_the_fit(run):
+    labels, groups = (torch.rand(X.shape) < X.sigmoid()).long(), torch.arange(200) // 2
+    name = saved(logits=X, labels=labels, groups=groups)
+    assert (
+        run(f"fit {name} -o out --multilabel --keep-predictions --max-rows 150 --plot a.png")[0]
+        == 0
+    )
+    expected = oc.fit(
+        X, labels, groups=groups, multilabel=True, keep_predictions=True, max_rows=150
+    )
+    assert oc.load("out").report == expected.report
+    assert run(f"apply out {name} -o a.csv --proba")[0] == 0
+    found = np.loadtxt("a.csv", delimiter=",", skiprows=1)
+    np.testing.assert_allclose(found[:, :6], np.c_[expected.predict_proba(X), labels], atol=1e-6)
+
+
+def test_logits_that_look_like_probabilities(run):
+    name = saved(logits=X.softmax(1), labels=LABELS)
+    assert run(f"fit {name} -o out --logits")[0] == run(f"evaluate out {name} --logits")[0] == 0
+    assert not oc.load("out").probabilities
+
+
+@pytest.mark.skipif(not TABLES.is_dir(), reason="the shared tables are not here")
+def test_the_shared_tables(run):
+    for path in TABLES.glob("*.csv"):
+        Path(path.name).write_bytes(path.read_bytes())
+    run("fit clean.csv -o clean")
+    for name in ("named_labels", "decimal_comma", "title", "scores_by_id.csv labels_by_id"):
+        assert run(f"fit {name}.csv -o other")[0] == 0
+        assert oc.load("other").report == oc.load("clean").report
+    for name in ("epoch", "confidence"):
+        assert f"column '{name}'" in run(f"fit {name}.csv -o other")[2]
+    for line in ("apply clean probabilities.csv -o a.csv", "evaluate clean probabilities.csv"):
+        assert "look like probabilities" in run(line)[2]
+    written = {}
+    for name in ("clean", "reordered", "empty_row"):
+        run(f"apply clean {name}.csv -o a.csv")
+        written[name] = list(csv.DictReader(Path("a.csv").read_text().splitlines()))
+    birds = {name: [row["bird"] for row in rows[:3]] for name, rows in written.items()}
+    assert birds["reordered"] == birds["clean"] and written["reordered"][0]["id"] == "000"
+    assert birds["empty_row"] == [birds["clean"][0], "", birds["clean"][1]]
 
 
 def cut_short():

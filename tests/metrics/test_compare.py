@@ -146,6 +146,11 @@ def test_it_prints_and_converts_and_leaves_the_random_state():
     assert json.loads(json.dumps(result.to_dict()))["metrics"]["<b>"]["nll"] == nll._asdict()
 
 
+def test_huge_values_leave_the_table_narrow():
+    printed = str(metrics.compare({"raw": X * 1e7, "cooled": X / 3, "more": X / 4}, LABELS))
+    assert max(map(len, printed.splitlines())) <= 110 and "e7" in printed
+
+
 def test_an_infinite_nll_has_no_interval():
     sure = torch.eye(5)[X.argmax(1)]
     result = metrics.compare({"x": X, "sure": sure}, LABELS, probabilities={"sure": True})
