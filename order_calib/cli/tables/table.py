@@ -16,6 +16,9 @@ from order_calib.cli.tables import layout
 
 # A spreadsheet runs a cell that starts like this. Apostrophes count, so that ours can be told.
 _FORMULA = re.compile(r"['\s]*[-=+@]")
+# Older versions of pandas drop a number's last digits unless asked, which can make a tie.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+_EVERY_DIGIT = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 
 
 class Table:
@@ -110,7 +113,7 @@ class TextTable(Table):
         self._bytes = "\n".join([first, "", *lines[found.start :]]).encode()
         self._typed: dict[int, pd.Series] = {}
 
-        frame = self._parse(keep_default_na=False, na_values=[""])
+        frame = self._parse(keep_default_na=False, na_values=[""], **_EVERY_DIGIT)
         words = [i for i in frame if frame[i].dtype.kind != "f"]
         self._typed = dict(self._parse(usecols=words, dtype=str, na_filter=False).items())
         empty, breaks = frame.isna().to_numpy(copy=True), np.zeros(len(frame), int)
