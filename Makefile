@@ -56,7 +56,7 @@ cost: emulator
 	$(BIN)/python -m tools.cost $(CASES)
 
 registers:
-	$(PYTHON) tools/registers.py
+	$(PYTHON) -m tools.registers
 
 gpu:
 	$(PYTHON) tools/gpu.py $(STAGES) $(if $(OUT),--output $(OUT))

@@ -1,20 +1,19 @@
-"""Prints what ptxas gives each float32 kernel, and fails on a spill or a stack frame."""
+"""Prints what ptxas gives each float32 kernel, and fails on a spill or a stack frame.
+
+`make cost` does that for the kernels that it runs. This takes them all, or the files named.
+"""
 
 import concurrent.futures
 import itertools
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
+from tools.cost import sass
+
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
 ARCHITECTURES = ("sm_80", "sm_90")
-REPORT = re.compile(
-    r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
-    r".*?Used (\d+) registers",
-    re.DOTALL,
-)
 
 
 def compile_kernels(source: Path, architecture: str) -> list[tuple[str, str, int, int]]:
@@ -23,17 +22,15 @@ def compile_kernels(source: Path, architecture: str) -> list[tuple[str, str, int
     command = ["nvcc", *flags, "-Xptxas=-v", "-cubin", "-o", os.devnull, str(source)]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     kernels = []
-    for mangled, stack, spilled, registers in REPORT.findall(report):
-        name = subprocess.check_output(["c++filt", "-p", mangled], text=True).strip()
-        name = re.sub(r"oc::(cuda::)?|\(anonymous namespace\)::", "", name)
+    for mangled, stack, registers in sass.RESOURCES.findall(report):
+        name = sass.short_name(mangled)
         if "<double" not in name:
-            local = int(stack) + int(spilled)
-            kernels.append((f"{source.stem}: {name}", architecture, int(registers), local))
+            kernels.append((f"{source.stem}: {name}", architecture, int(registers), int(stack)))
     return kernels
 
 
 def main() -> int:
-    jobs = itertools.product(CSRC.glob("cuda/*.cu"), ARCHITECTURES)
+    jobs = itertools.product(map(Path, sys.argv[1:] or CSRC.glob("cuda/*.cu")), ARCHITECTURES)
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         kernels = sorted(itertools.chain(*pool.map(lambda job: compile_kernels(*job), jobs)))
     for name, architecture, registers, local in kernels:

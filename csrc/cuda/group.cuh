@@ -1,7 +1,8 @@
-// The threads that share a row: one thread, part of a warp, or a block.
+// The threads that share a row: part of a warp, or a block.
 //
-// Every group has member(), an exclusive scan() and any(). All threads of the block must call them
-// together. The order of a scan's operations is fixed, so its result repeats bit for bit.
+// Every group has member(), any() and an exclusive scan(), which can also give the `total` over the
+// whole group. All threads of the block must call them together. The order of a scan's operations
+// is fixed, so its result repeats bit for bit.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -15,38 +16,22 @@ struct Min {
   }
 };
 
-// The value of any type that `lane` holds.
+// The value of any type that `lane`, modulo the warp, holds.
 template <class V>
 OC_DEVICE V shuffle(V value, int lane) {
   struct Words {
     int word[sizeof(V) / 4];
   } words = bit_cast<Words>(value);
   OC_UNROLL
-  for (int& word : words.word) word = __shfl_sync(0xffffffff, word, lane);
+  for (int i = 0; i < int{sizeof(V) / 4}; ++i)
+    words.word[i] = __shfl_sync(0xffffffff, words.word[i], lane);
   return bit_cast<V>(words);
 }
-
-struct ThreadGroup {
-  static constexpr int kMaxThreads = 128;
-
-  OC_INLINE ThreadGroup(Arena&, int) {}
-  OC_DEVICE int size() const { return 1; }
-  OC_DEVICE int member() const { return 0; }
-  OC_DEVICE bool any(bool flag) const { return flag; }
-
-  template <Direction, class V, class Op>
-  OC_DEVICE V scan(V, Op, V identity) const {
-    return identity;
-  }
-};
 
 // A power-of-two run of lanes.
 class WarpGroup {
  public:
-  static constexpr int kMaxThreads = 256;
-
   OC_INLINE explicit WarpGroup(int size) : size_(size) {}
-  OC_INLINE WarpGroup(Arena&, int size) : size_(size) {}
   OC_DEVICE int size() const { return size_; }
   OC_DEVICE int member() const { return threadIdx.x & (size_ - 1); }
 
@@ -56,14 +41,15 @@ class WarpGroup {
   }
 
   template <Direction kDirection, class V, class Op>
-  OC_DEVICE V scan(V value, Op op, V identity) const {
+  OC_DEVICE V scan(V value, Op op, V identity, V* total = nullptr) const {
     constexpr int kSign = kDirection == Direction::kForward ? 1 : -1;
-    const int lane = threadIdx.x % kWarp, earlier = kSign > 0 ? member() : size_ - 1 - member();
+    const int me = threadIdx.x, earlier = kSign > 0 ? member() : size_ - 1 - member();
     for (int distance = 1; distance < size_; distance *= 2) {
-      const V other = shuffle(value, (lane - kSign * distance) & (kWarp - 1));
+      const V other = shuffle(value, me - kSign * distance);
       if (distance <= earlier) value = op(other, value);
     }
-    const V before = shuffle(value, (lane - kSign) & (kWarp - 1));
+    if (total) *total = shuffle(value, me + kSign * (size_ - 1 - earlier));
+    const V before = shuffle(value, me - kSign);
     return earlier ? before : identity;
   }
 
@@ -73,28 +59,28 @@ class WarpGroup {
 
 class BlockGroup {
  public:
-  static constexpr int kMaxThreads = 512;
-  static constexpr int kLargestValue = 16;
+  static constexpr int kLargestValue = 32;
 
   OC_INLINE BlockGroup(Arena& shared, int size)
-      : size_(size), slots_(shared.take<char>(size / kWarp * kLargestValue)) {}
+      : size_(size), totals_(shared.take<char>(size / kWarp * kLargestValue)) {}
   OC_DEVICE int size() const { return size_; }
   OC_DEVICE int member() const { return threadIdx.x; }
   OC_DEVICE bool any(bool flag) const { return __syncthreads_or(flag); }
 
-  // Also leaves op over the whole block in `total`, if that is given.
   template <Direction kDirection, class V, class Op>
   OC_DEVICE V scan(V value, Op op, V identity, V* total = nullptr) const {
     static_assert(sizeof(V) <= kLargestValue);
-    V* const totals = reinterpret_cast<V*>(slots_);
+    V* const totals = reinterpret_cast<V*>(totals_);
     const int place = kDirection == Direction::kForward ? member() : size_ - 1 - member();
     const V in_warp = WarpGroup(kWarp).scan<kDirection>(value, op, identity);
     if (place % kWarp == kWarp - 1) totals[place / kWarp] = op(in_warp, value);
     __syncthreads();  // every warp's total is there
     V before = identity;
+    OC_NO_UNROLL
     for (int warp = 0; warp < place / kWarp; ++warp) before = op(before, totals[warp]);
     if (total) {
       *total = before;
+      OC_NO_UNROLL
       for (int warp = place / kWarp; warp < size_ / kWarp; ++warp)
         *total = op(*total, totals[warp]);
     }
@@ -111,7 +97,32 @@ class BlockGroup {
 
  private:
   int size_;
-  char* slots_;
+  char* totals_;
+};
+
+// A power-of-two count of threads, which beyond a warp must be the whole block.
+class RowGroup {
+ public:
+  OC_INLINE RowGroup(Arena& shared, int size) : lanes_(size), block_(shared, size) {}
+  OC_DEVICE int size() const { return lanes_.size(); }
+  OC_DEVICE int member() const { return lanes_.member(); }
+  OC_DEVICE bool any(bool flag) const { return in_warp() ? lanes_.any(flag) : block_.any(flag); }
+  OC_DEVICE void barrier() const { in_warp() ? __syncwarp() : __syncthreads(); }
+
+  template <Direction kDirection, class V, class Op>
+  OC_DEVICE V scan(V value, Op op, V identity, V* total = nullptr) const {
+    return in_warp() ? lanes_.scan<kDirection>(value, op, identity, total)
+                     : block_.scan<kDirection>(value, op, identity, total);
+  }
+
+  // Whether the last scan's result must wait for another launch. See wide_rows.cu.
+  OC_DEVICE bool pending() const { return false; }
+
+ private:
+  OC_DEVICE bool in_warp() const { return size() <= kWarp; }
+
+  WarpGroup lanes_;
+  BlockGroup block_;
 };
 
 }  // namespace oc::cuda

@@ -1,5 +1,4 @@
-// Maps every logit through a table, and the gradient of that. Blocks take tiles of the flat tensor,
-// and read the table through the cache.
+// Maps every logit through a table, and the gradient of that. Blocks take tiles of the flat tensor.
 #include "core/entry.h"
 #include "core/half.h"
 #include "core/table.h"
@@ -10,42 +9,148 @@
 namespace oc::cuda {
 namespace {
 
-// This thread's logits of the tile at `start`, a block's width apart. Past the end they are masks.
-template <class T>
-OC_DEVICE void read_tile(const LookupArgs& args, int64_t start, T (&held)[kItems]) {
-  visit<T>(args.x, [&](auto* x) {
+OC_INLINE int table_size(const LookupArgs& args) { return 2 * (args.panels + 2); }
+
+// A thread's logits in one tile. They lie a warp apart, and each warp's lie together.
+template <class T, int kHeld = kMostRanks<T>>
+struct Share {
+  static constexpr int kCount = kHeld, kTile = kCount * kWideThreads;
+
+  OC_DEVICE Share(const LookupArgs& args, int64_t tile)
+      : first(tile * kTile + threadIdx.x / kWarp * kWarp * kCount + threadIdx.x % kWarp),
+        remaining(static_cast<int>(lesser<int64_t>(args.count() - first, kTile))) {}
+
+  OC_DEVICE bool holds(int k) const { return k * kWarp < remaining; }
+
+  template <class Stored>
+  OC_DEVICE void read(const Stored* data, T (&held)[kCount], T past_the_end) const {
+    data += first;
     OC_UNROLL
-    for (int k = 0; k < kItems; ++k) {
-      const int64_t at = start + k * kWideThreads + threadIdx.x;
-      held[k] = at < args.count() ? convert<T>(x[at]) : -kInfinity<T>;
+    for (int k = 0; k < kCount; ++k)
+      held[k] = holds(k) ? convert<T>(data[k * kWarp]) : past_the_end;
+  }
+
+  OC_DEVICE void read_logits(const LookupArgs& args, T (&held)[kCount]) const {
+    visit<T>(args.x, [&](auto* x) { read(x, held, -kInfinity<T>); });
+  }
+
+  template <class Stored>
+  OC_DEVICE void write(Stored* data, const T (&held)[kCount]) const {
+    data += first;
+    OC_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      if (holds(k)) put(data + k * kWarp, held[k]);
     }
-  });
+  }
+
+  int64_t first;
+  int remaining;
+};
+
+// Calls visit(tile) for each of the block's tiles.
+template <class Visit>
+OC_DEVICE void for_tiles(const LookupArgs& args, int size, Visit visit) {
+  OC_NO_UNROLL
+  for (int64_t tile = blockIdx.x; tile * size < args.count(); tile += gridDim.x) visit(tile);
 }
 
 // Offset is 32 bits where that holds the tensor, because a GPU divides 64-bit integers slowly.
-template <class T, class Offset>
+// A table that fits is `kStaged` in shared memory, where lanes do not each wait for a cache line.
+template <class T, class Offset, bool kStaged>
 __global__ void __launch_bounds__(kWideThreads) forward_kernel(LookupArgs args) {
+  if constexpr (kStaged) {
+    T* const staged = reinterpret_cast<T*>(shared_memory);
+    for (int i = threadIdx.x; i < table_size(args); i += kWideThreads) {
+      staged[i] = args.table.as<T>()[i];
+    }
+    args.table.data = staged;
+    __syncthreads();  // the table is staged
+  }
   const Table<T> table(args);
-  const int64_t start = int64_t{blockIdx.x} * kWideTile;
   const Offset inner = args.inner, slice = args.width * inner;
-  T held[kItems];
-  read_tile(args, start, held);
   const T mask_level_image = table(kMaskLevel<T>);
+  for_tiles(args, kRowTile<T>, [&](int64_t tile) {
+    const Share<T> share(args, tile);
+    T held[Share<T>::kCount];
+    share.read_logits(args, held);
+    // The row's top holds up to this logit of the thread's, which in wide rows is most of them.
+    int top_lasts = -1;
+    T top = 0, top_image = 0;
+    OC_UNROLL
+    for (int k = 0; k < Share<T>::kCount; ++k) {
+      if (k * kWarp > top_lasts && share.holds(k)) {
+        const Offset at = share.first + k * kWarp, outer = at / slice;
+        if (inner == 1) top_lasts = k * kWarp + static_cast<int>((outer + 1) * slice - 1 - at);
+        top = args.top.as<T>()[inner == 1 ? outer : outer * inner + at % inner];
+        top_image = table(top);
+      }
+      held[k] = keep_top(held[k], table(held[k]), top, top_image, mask_level_image);
+    }
+    share.write(args.out.as<T>(), held);
+  });
+}
+
+// The gradient for a table entry's value, and for its slope.
+template <class T>
+struct alignas(2 * sizeof(T)) Moments {
+  T value, slope;
+
+  OC_INLINE Moments operator+(Moments other) const {
+    return {value + other.value, slope + other.slope};
+  }
+};
+
+// Writes a share's gradient for x, and calls add(k, entry, moments) for each of its logits.
+template <class T, int kCount, class Add>
+OC_DEVICE void differentiate(const LookupArgs& args, const Share<T, kCount>& share, Add add) {
+  const Table<T> table(args);
+  T x[kCount], grads[kCount];
+  share.read_logits(args, x);
+  share.read(args.grad.as<T>(), grads, 0);
   OC_UNROLL
-  for (int k = 0; k < kItems; ++k) {
-    const Offset at = start + k * kWideThreads + threadIdx.x;
-    if (static_cast<int64_t>(at) >= args.count()) break;
-    const T top = args.top.as<T>()[inner == 1 ? at / slice : at / slice * inner + at % inner];
-    args.out.as<T>()[at] = keep_top(held[k], table(held[k]), top, table(top), mask_level_image);
+  for (int k = 0; k < kCount; ++k) {
+    const bool live = x[k] > kMaskLevel<T>;
+    const Place<T> place = table.locate(x[k]);
+    const T grad = live ? grads[k] : 0;
+    add(k, static_cast<int>(place.entry), Moments<T>{grad, live ? grad * place.offset : 0});
+    grads[k] = grad * table.slope(place.entry);
+  }
+  if (args.out.data) visit<T>(args.out, [&](auto* out) { share.write(out, grads); });
+}
+
+// For a table of two entries, whose sums stay in registers, or one that needs no gradient.
+template <class T>
+__global__ void __launch_bounds__(kWideThreads)
+    line_backward_kernel(LookupArgs args, Moments<double>* partial) {
+  Moments<double> sums[2] = {};
+  for_tiles(args, kWideTile, [&](int64_t tile) {
+    Moments<T> left{}, right{};
+    differentiate(args, Share<T, kItems>(args, tile), [&](int, int entry, Moments<T> moments) {
+      if (entry) {
+        right = right + moments;
+      } else {
+        left = left + moments;
+      }
+    });
+    sums[0] = sums[0] + Moments<double>{left.value, left.slope};
+    sums[1] = sums[1] + Moments<double>{right.value, right.slope};
+  });
+  if (!partial) return;
+  Arena shared(shared_memory);
+  const BlockGroup block(shared, kWideThreads);
+  OC_UNROLL
+  for (int entry = 0; entry < 2; ++entry) {
+    const Moments<double> total = block.reduce(sums[entry], Plus{}, Moments<double>{});
+    if (threadIdx.x == 0) partial[2 * blockIdx.x + entry] = total;
   }
 }
 
 // A sum over the end of a sorted stretch, as far back as the table's entry stays the same.
 struct Run {
-  double sum;
-  int64_t entry;
+  Moments<double> sum;
+  int entry;
 
-  static OC_INLINE Run none() { return {0, -1}; }
+  static OC_INLINE Run none() { return {{}, -1}; }
 
   OC_INLINE Run operator+(Run next) const {
     if (next.entry < 0) return *this;
@@ -55,92 +160,123 @@ struct Run {
 
 template <class T>
 struct Buffers {
-  OC_INLINE explicit Buffers(Arena& shared) : sorter(shared), terms(shared.take<T>(kWideTile)) {}
+  using SortLayout = Layout<float, kMostRanks<T>>;
 
-  TileSorter<float> sorter;  // of (entry, place in the tile)
-  T* terms;
+  OC_INLINE explicit Buffers(Arena& shared)
+      : values(shared.take<T>(kRowTile<T>)),
+        slopes(shared.take<T>(SortLayout::own(kWideThreads))),
+        block(shared, kWideThreads) {}
+
+  // The tile's moments. The sort first uses `slopes` as its spare.
+  T *values, *slopes;
+  BlockGroup block;
 };
 
-// Adds each staged term to its entry's sum. The thread that sees an entry's run end adds it, so no
-// two threads touch one sum.
-template <class T>
-OC_DEVICE void add_by_entry(const Buffers<T>& buffers, const Entry<float> (&sorted)[kItems],
-                            double* sums) {
-  const auto term = [&](int k) { return Run{buffers.terms[sorted[k].index], sorted[k].key}; };
-  Run own = Run::none();
+// The thread that sees a run end adds it to its entry's sums, so no two threads touch one sum. A
+// thread sums its own stretch in T, and runs go on from thread to thread in float64.
+template <class T, int kCount>
+OC_DEVICE void add_runs(const Buffers<T>& buffers, const float (&sorted)[kCount],
+                        Moments<double>* sums) {
+  const auto add = [&](Run run) { sums[run.entry] = sums[run.entry] + run.sum; };
+  const auto run_of = [](Moments<T> sum, int entry) { return Run{{sum.value, sum.slope}, entry}; };
+  const int first_entry = digit_of(sorted[0]);
+  int entry = first_entry;
+  Moments<T> sum{}, first_sum{};
   OC_UNROLL
-  for (int k = 0; k < kItems; ++k) own = own + term(k);
-  Run run = buffers.sorter.group.template scan<Direction::kForward>(own, Plus{}, Run::none());
-  OC_UNROLL
-  for (int k = 0; k < kItems; ++k) {
-    if (run.entry >= 0 && run.entry != sorted[k].key) sums[2 * run.entry] += run.sum;
-    run = run + term(k);
+  for (int k = 0; k < kCount; ++k) {
+    if (digit_of(sorted[k]) != entry) {
+      if (entry == first_entry) {
+        first_sum = sum;
+      } else {
+        add(run_of(sum, entry));
+      }
+      entry = digit_of(sorted[k]), sum = {};
+    }
+    const int place = place_of(sorted[k]);
+    sum = sum + Moments<T>{buffers.values[place], buffers.slopes[place]};
   }
-  if (threadIdx.x == kWideThreads - 1) sums[2 * run.entry] += run.sum;
+  // The scan's barriers also keep the next tile from overwriting terms that are still being read.
+  const Run last = run_of(sum, entry);
+  const Run before = buffers.block.template scan<Direction::kForward>(last, Plus{}, Run::none());
+  if (before.entry >= 0 && before.entry != first_entry) add(before);
+  if (entry != first_entry) add(before + run_of(first_sum, first_entry));
+  if (threadIdx.x == kWideThreads - 1) add(before + last);
 }
 
 // Floating-point atomics would not repeat, so a tile is sorted by entry and summed in runs.
 template <class T>
-__global__ void __launch_bounds__(kWideThreads, 2)
-    backward_kernel(LookupArgs args, double* partial) {
+__global__ void __launch_bounds__(kWideThreads, kResidentBlocks<T>)
+    backward_kernel(LookupArgs args, Moments<double>* partial) {
+  constexpr int kCount = Share<T>::kCount;
   Arena shared(shared_memory);
   const Buffers<T> buffers(shared);
-  const Table<T> table(args);
-  const int me = threadIdx.x, size = 2 * (args.panels + 2);
-  double* const sums = partial ? partial + int64_t{blockIdx.x} * size : nullptr;
-  for (int i = me; sums && i < size; i += kWideThreads) sums[i] = 0;
+  const int me = threadIdx.x, entries = args.panels + 2;
+  Moments<double>* const sums = partial + int64_t{blockIdx.x} * entries;
+  for (int i = me; i < entries; i += kWideThreads) sums[i] = {};
 
-  for (int64_t start = int64_t{blockIdx.x} * kWideTile; start < args.count();
-       start += int64_t{gridDim.x} * kWideTile) {
-    T grads[kItems], moments[kItems];
-    Entry<float> sorted[kItems];
-    read_tile(args, start, moments);
+  for_tiles(args, kRowTile<T>, [&](int64_t tile) {
+    float words[kCount];
+    T slopes[kCount];
+    // In two halves, for want of registers.
     OC_UNROLL
-    for (int k = 0; k < kItems; ++k) {
-      const int64_t at = start + k * kWideThreads + me;
-      const bool live = moments[k] > kMaskLevel<T>;
-      const Place<T> place = table.locate(moments[k]);
-      grads[k] = live ? args.grad.as<T>()[at] : 0;
-      moments[k] = live ? grads[k] * place.offset : 0;
-      sorted[k] = {static_cast<int>(place.entry), k * kWideThreads + me};
-      if (args.out.data && at < args.count()) {
-        visit<T>(args.out, [&](auto* out) { put(out + at, grads[k] * table.slope(place.entry)); });
-      }
+    for (int half = 0; half < 2; ++half) {
+      const Share<T, kCount / 2> share(args, 2 * tile + half);
+      differentiate(args, share, [&](int in_half, int entry, Moments<T> moments) {
+        const int k = half * kCount / 2 + in_half;
+        words[k] = make_word(entry, k * kWideThreads + me);
+        buffers.values[k * kWideThreads + me] = moments.value;
+        slopes[k] = moments.slope;
+      });
     }
-    if (!sums) continue;
-    sort(buffers.sorter.group, sorted, kWideTile, buffers.sorter.entries);
+    sort_words<typename Buffers<T>::SortLayout>(kWideThreads, words,
+                                                reinterpret_cast<float*>(buffers.slopes));
     OC_UNROLL
-    for (int field = 0; field < 2; ++field) {
-      OC_UNROLL
-      for (int k = 0; k < kItems; ++k)
-        buffers.terms[k * kWideThreads + me] = field ? moments[k] : grads[k];
-      __syncthreads();  // the terms are staged
-      add_by_entry(buffers, sorted, sums + field);
-      __syncthreads();  // nobody still reads them
-    }
+    for (int k = 0; k < kCount; ++k) buffers.slopes[k * kWideThreads + me] = slopes[k];
+    __syncthreads();  // the terms are staged
+    add_runs(buffers, words, sums);
+  });
+}
+
+template <class T>
+void run_forward(const LookupArgs& args, const Launch& launch) {
+  Shape shape{ceil_div<int64_t>(args.count(), kRowTile<T>), kWideThreads};
+  const size_t table_bytes = table_size(args) * sizeof(T);
+  if (args.count() > kLargest<int32_t>) {
+    launch_kernel(forward_kernel<T, uint64_t, false>, shape, launch, args);
+  } else if (table_bytes > kStagedTableBytes) {
+    launch_kernel(forward_kernel<T, uint32_t, false>, shape, launch, args);
+  } else {
+    shape = {lesser<int64_t>(shape.blocks, kStagingBlocks), kWideThreads, table_bytes};
+    launch_kernel(forward_kernel<T, uint32_t, true>, shape, launch, args);
   }
 }
 
 template <class T>
-size_t run(const LookupArgs& args, const Launch& launch) {
-  Shape shape{ceil_div<int64_t>(args.count(), kWideTile), kWideThreads};
-  if (!args.grad.data) {
-    const bool small = args.count() <= kLargest<int32_t>;
-    launch_kernel(small ? forward_kernel<T, uint32_t> : forward_kernel<T, uint64_t>, shape, launch,
-                  args);
-    return 0;
-  }
-  shape.shared_bytes = shared_bytes<Buffers<T>>();
-  const int size = 2 * (args.panels + 2);
-  const int most = lesser<int>(kSummingBlocks, kSummingBytes / sizeof(double) / size + 1);
-  if (args.grad_table.data) shape.blocks = lesser<int64_t>(shape.blocks, most);
-  const int parts = args.grad_table.data ? static_cast<int>(shape.blocks) : 0;
+size_t run_backward(const LookupArgs& args, const Launch& launch) {
+  const bool sorts = args.grad_table.data && args.panels;
+  const int64_t tiles = ceil_div<int64_t>(args.count(), sorts ? kRowTile<T> : kWideTile);
+  const int size = table_size(args);
+  const int parts =
+      args.grad_table.data ? summing_parts(lesser<int64_t>(tiles, kSummingBlocks), size) : 0;
   const size_t needed = sizeof(double) * parts * size;
   if (needed > launch.scratch_bytes) return needed;
-  double* const partial = parts ? static_cast<double*>(launch.scratch) : nullptr;
-  launch_kernel(backward_kernel<T>, shape, launch, args, partial);
-  if (parts) sum_parts(partial, parts, size, args.grad_table, launch);
+  auto* const partial = static_cast<Moments<double>*>(parts ? launch.scratch : nullptr);
+  if (sorts) {
+    const Shape shape{parts, kWideThreads, shared_bytes<Buffers<T>>()};
+    launch_kernel(backward_kernel<T>, shape, launch, args, partial);
+  } else {
+    const Shape shape{parts ? parts : tiles, kWideThreads, shared_bytes<BlockGroup>(kWideThreads)};
+    launch_kernel(line_backward_kernel<T>, shape, launch, args, partial);
+  }
+  if (parts) sum_parts(static_cast<double*>(launch.scratch), parts, size, args.grad_table, launch);
   return needed;
+}
+
+template <class T>
+size_t run(const LookupArgs& args, const Launch& launch) {
+  if (args.grad.data) return run_backward<T>(args, launch);
+  run_forward<T>(args, launch);
+  return 0;
 }
 
 }  // namespace

@@ -1,11 +1,17 @@
 #pragma once
 
-#include "core/args.h"
+#include "core/number.h"
+#include "cuda/tuning.cuh"
 
 namespace oc::cuda {
 
-// Adds up `parts` partial sums of `count` values each into the dense `total`, in a fixed order.
-void sum_parts(const double* partial, int parts, int count, const Array& total,
-               const Launch& launch);
+// How many of the `wanted` partial sums, of `count` values each, to keep at once.
+inline int summing_parts(int64_t wanted, int count) {
+  return static_cast<int>(lesser<int64_t>(wanted, kSummingBytes / sizeof(double) / count + 1));
+}
+
+// Adds up `parts` partial sums of `count` values each into the dense `total`, in a fixed order. It
+// may overwrite them.
+void sum_parts(double* partial, int parts, int count, const Array& total, const Launch& launch);
 
 }  // namespace oc::cuda

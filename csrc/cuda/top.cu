@@ -5,11 +5,49 @@
 // so only k threads read their share again, and the block sorts what they find.
 #include "core/entry.h"
 #include "core/half.h"
-#include "cuda/sort.cuh"
+#include "core/network.h"
+#include "cuda/group.cuh"
+#include "cuda/merge.cuh"
 #include "cuda/tuning.cuh"
 
 namespace oc::cuda {
 namespace {
+
+struct Exchange {
+  template <class E>
+  OC_DEVICE void operator()(E& a, E& b) const {
+    const bool swap = b < a;
+    const E low = swap ? b : a;
+    b = swap ? a : b;
+    a = low;
+  }
+};
+
+// A merge sort across the block, whose threads leave with kCount consecutive ranks. Only the first
+// `count` entries are real, and they are the only ones stored. `shared` is free when this returns.
+template <class T, int kCount>
+OC_DEVICE void sort(Entry<T> (&held)[kCount], int count, const SharedEntries<T>& shared) {
+  const int first = threadIdx.x * kCount;
+  sort_registers<0, kCount, Exchange>(held);
+  for (int run = kCount; run < count; run *= 2) {
+    OC_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      if (first + k < count) shared[first + k] = held[k];
+    }
+    __syncthreads();  // both runs are whole
+    Runs::around(first, run, count).merge(shared, first, held);
+    __syncthreads();  // nobody still reads them
+  }
+}
+
+template <class T>
+struct Buffers {
+  OC_INLINE explicit Buffers(Arena& shared)
+      : group(shared, kWideThreads), entries(shared, kWideTile) {}
+
+  BlockGroup group;
+  SharedEntries<T> entries;
+};
 
 // Entries in each thread's share: few enough that k shares fit in a tile.
 OC_INLINE int share_size(int k) { return lesser(kTopScan, kWideTile / lesser(k, kWideThreads)); }
@@ -23,7 +61,8 @@ template <class T>
 __global__ void __launch_bounds__(kWideThreads)
     top_kernel(TopArgs args, int width, const Entry<T>* from, Entry<T>* to) {
   Arena shared(shared_memory);
-  const TileSorter<T> sorter(shared);
+  const Buffers<T> buffers(shared);
+  const SharedEntries<T>& entries = buffers.entries;
   const int k = args.k, me = threadIdx.x, segments = count_segments(width, k);
   const int64_t row = blockIdx.x / segments;
   const int size = share_size(k) * kWideThreads, start = blockIdx.x % segments * size;
@@ -43,23 +82,30 @@ __global__ void __launch_bounds__(kWideThreads)
   Entry<T> best = Entry<T>::padding();
   for_share([&](Entry<T> entry) { best = entry < best ? entry : best; });
   Entry<T> ranked[] = {best};
-  sort(sorter.group, ranked, kWideThreads, sorter.entries);
-  if (me == k - 1) sorter.entries.set(0, ranked[0]);
+  sort(ranked, kWideThreads, entries);
+  if (me == k - 1) entries[0] = ranked[0];
   __syncthreads();  // the bar is known
-  const Entry<T> bar = k <= kWideThreads ? sorter.entries[0] : Entry<T>::padding();
+  const Entry<T> bar = k <= kWideThreads ? entries[0] : Entry<T>::padding();
   const auto passes = [&](Entry<T> entry) { return !(bar < entry) && entry < Entry<T>::padding(); };
 
   int own = 0, count;
   if (passes(best)) for_share([&](Entry<T> entry) { own += passes(entry); });
   // The scan's barriers also keep the candidates from landing on a bar that is still being read.
-  int at = sorter.group.template scan<Direction::kForward>(own, Plus{}, 0, &count);
+  int at = buffers.group.template scan<Direction::kForward>(own, Plus{}, 0, &count);
   if (own) {
     for_share([&](Entry<T> entry) {
-      if (passes(entry)) sorter.entries.set(at++, entry);
+      if (passes(entry)) entries[at++] = entry;
     });
   }
+  __syncthreads();  // the candidates are all there
   Entry<T> held[kItems];
-  sorter.sort_staged(count, held);
+  OC_UNROLL
+  for (int i = 0; i < kItems; ++i) {
+    held[i] = Entry<T>::padding();
+    if (me * kItems + i < count) held[i] = entries[me * kItems + i];
+  }
+  // Each thread first overwrites only the entries that it has just read.
+  sort(held, count, entries);
 
   OC_UNROLL
   for (int i = 0; i < kItems; ++i) {
@@ -85,7 +131,7 @@ size_t run(const TopArgs& args, const Launch& launch) {
   const Entry<T>* from = nullptr;
   for (int width = args.width;;) {
     const int segments = count_segments(width, args.k);
-    const Shape shape{args.rows * segments, kWideThreads, shared_bytes<TileSorter<T>>()};
+    const Shape shape{args.rows * segments, kWideThreads, shared_bytes<Buffers<T>>()};
     launch_kernel(top_kernel<T>, shape, launch, args, width, from, segments > 1 ? to : nullptr);
     if (segments == 1) return arena.used();
     from = to, width = segments * args.k;

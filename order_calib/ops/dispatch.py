@@ -117,10 +117,6 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
     route = _route(inputs)
-    if op.name in ("features", "map_rows", "map_head") and not _has_module_kernels(
-        inputs[0].device
-    ):
-        route = _REFERENCE
     if isinstance(route, str):
         if route == _REFERENCE:
             return op.reference(inputs, options)
@@ -134,8 +130,6 @@ def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
 
 def dispatch_passing(op: PassingOp, x: Tensor, options: Options) -> Tensors:
     """`x`, which exactly one op may then use, followed by the results of `op`."""
-    if not _has_module_kernels(x.device):
-        return x, *dispatch(op, (x,), options)
     if x.requires_grad and torch.is_grad_enabled() and not isinstance(route := _route((x,)), str):
         return op.apply_passing((route, options), x)
     return x, *dispatch(op, (x,), options)
@@ -176,12 +170,6 @@ def _is_exporting() -> bool:
 @torch.compiler.assume_constant_result
 def _has_kernels(device: torch.device) -> bool:
     return backends.select(device) is not backends.REFERENCE or device == _META
-
-
-@torch.compiler.assume_constant_result
-def _has_module_kernels(device: torch.device) -> bool:
-    # The CUDA row kernels do not read Formula::module yet.
-    return device == _META or backends.select(device).name.startswith("cpu")
 
 
 _META = torch.device("meta")

@@ -71,6 +71,7 @@ SCALARS = [
     (f"setp.geu.f32 %p0, {f(math.nan, 1)}; selp.u32 %r0, 5, 6, %p0", 5),
     ("setp.lt.s16 %p0, 0xFFFF, 0; not.pred %p1, %p0; selp.u32 %r0, 5, 6, %p1", 6),
     ("{ .reg .b64 t; mov.b64 t, {1, 9}; mov.b64 {_, %r0}, t; }\nadd.u32 %r0, %r0, 0", 9),
+    ("mov.u32 %r0, 4; { .reg .b32 %r0; mov.u32 %r0, 5; } add.u32 %r0, %r0, 0", 4),
     (
         ".local .align 4 .b8 depot[8]; mov.u64 %d0, depot; cvta.local.u64 %d1, %d0;"
         "st.u8 [%d1+5], 200; ld.local.s8 %r0, [%d0+5]",

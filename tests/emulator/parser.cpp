@@ -38,8 +38,11 @@ class Parser {
  public:
   void read_line(std::string_view text, int line) {
     for (const std::string& piece : split(text.substr(0, text.find("//")), ";")) {
-      // Braces here are the scopes of inline assembly. Its registers are declared anew each time.
       const size_t start = piece.find_first_not_of(" \t{})");
+      for (const char brace : piece.substr(0, start)) {
+        if (brace == '{') shadowed_.emplace_back();
+        if (brace == '}') close_scope();
+      }
       if (start == piece.npos) continue;
       const std::string statement = piece.substr(start);
       const Words words = split(statement, " \t,[]<>");
@@ -60,6 +63,15 @@ class Parser {
   }
 
  private:
+  // Inline assembly declares registers in a scope of its own, and may reuse the kernel's names.
+  void close_scope() {
+    for (auto& [name, outer] : shadowed_.back()) {
+      names_.erase(name);
+      names_.insert(std::move(outer));
+    }
+    shadowed_.pop_back();
+  }
+
   void declare(const Words& words, bool numbered) {
     if (words[0] == ".maxntid") kernel_.max_threads = std::stoi(words[1]);
     if (words[0] == ".param") {
@@ -73,7 +85,10 @@ class Parser {
     if (numbered) {
       wide_prefixes_[words[2]] = wide;
     } else {
-      for (size_t i = 2; i < words.size(); ++i) names_[words[i]] = allocate(wide);
+      for (size_t i = 2; i < words.size(); ++i) {
+        shadowed_.back().emplace_back(words[i], names_.extract(words[i]));
+        names_[words[i]] = allocate(wide);
+      }
     }
   }
 
@@ -166,12 +181,15 @@ class Parser {
     return fresh;
   }
 
+  using Names = std::map<std::string, Operand>;
+
   Kernel kernel_;
-  std::map<std::string, Operand> names_ = {{"%tid.x", {kThread}},
-                                           {"%laneid", {kLane}},
-                                           {"%ntid.x", {kBlockSize}},
-                                           {"%ctaid.x", {kBlock}},
-                                           {"%nctaid.x", {kGridSize}}};
+  Names names_ = {{"%tid.x", {kThread}},
+                  {"%laneid", {kLane}},
+                  {"%ntid.x", {kBlockSize}},
+                  {"%ctaid.x", {kBlock}},
+                  {"%nctaid.x", {kGridSize}}};
+  std::vector<std::vector<std::pair<std::string, Names::node_type>>> shadowed_;  // by scope
   std::map<std::string, bool> wide_prefixes_;
   std::map<uint64_t, Operand> constants_;
   std::map<std::string, int> labels_;

@@ -110,8 +110,6 @@ def test_a_result_that_overflows_stays_finite(backend, width):
 @pytest.mark.parametrize("family", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
 class TestAModule:
     def test_is_two_native_calls_each_way(self, native, monkeypatch, family, head):
-        if not native.name.startswith("cpu"):
-            pytest.skip("the CUDA row kernels do not read Formula::module yet")
         calls, launch = [], backends.Backend.launch
 
         def counted(*args, **fields):

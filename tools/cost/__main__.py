@@ -66,7 +66,7 @@ def report(case: Case, passes: Passes, kernels: dict[str, sass.Kernel]) -> bool:
                 f"{work['conflicts'] / case.elements:7.3f}{work['sectors'] / case.elements:6.2f}"
                 f"{kernel.registers:5}{model.occupancy(own[0], kernel):6.0%}{ms['issue']:8.3f}"
                 f"{ms['alu']:7.3f}{ms['special']:8.3f}{ms['memory pipe']:7.3f}"
-                + (" SPILLS" if kernel.local_bytes else "")
+                + (f" SPILLS {kernel.local_bytes} bytes" if kernel.local_bytes else "")
             )
             spills |= kernel.local_bytes > 0
         total = sum(works.values(), Counter())

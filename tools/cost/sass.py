@@ -12,7 +12,7 @@ ARCHITECTURE = "sm_90"
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+((@!?U?P\w+\s+)?(\w+)[^;]*)")
 _LEAVING = ("BRA", "EXIT", "CALL")
 _PTX_LINE = re.compile(r"\s*//## .* line (\d+)")
-_RESOURCES = re.compile(
+RESOURCES = re.compile(
     r"Function properties for (\S+)\s+(\d+) bytes stack frame.*?Used (\d+) registers", re.DOTALL
 )
 
@@ -52,7 +52,7 @@ def assemble(ptx: bytes, names: set[str]) -> dict[str, Kernel]:
     code = dict(part.split(":\n", 1) for part in listing.split("\n.text.")[1:])
     return {
         name: Kernel(int(registers), int(stack), _basic_blocks(code[name]))
-        for name, stack, registers in _RESOURCES.findall(report)
+        for name, stack, registers in RESOURCES.findall(report)
     }
 
 

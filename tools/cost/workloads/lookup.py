@@ -9,6 +9,6 @@ def logits() -> torch.Tensor:
 
 
 CASES = [
-    Case("diagonal", 256_000, 0.69, lambda: oc.nn.Diagonal()(logits())),
-    Case("temperature", 256_000, 0.50, lambda: oc.nn.Temperature()(logits())),
+    Case("diagonal", 256_000, 0.32, lambda: oc.nn.Diagonal()(logits())),
+    Case("temperature", 256_000, 0.10, lambda: oc.nn.Temperature()(logits())),
 ]
