@@ -2,6 +2,8 @@
 //
 // An element walks away from zero, a panel a step. Its kernel evaluates the integrand at middle()
 // and end(), for many walks at once, and calls step() until that says the walk has arrived.
+// Walks are made and finished one at a time. In between, T may be a vector with one in each lane,
+// so all their members have that type. A walk that has arrived, or is all zeros, stays where it is.
 #pragma once
 
 #include "core/integrand.h"
@@ -59,35 +61,34 @@ class ForwardWalk : public Nodes<T> {
   ForwardWalk() = default;
 
   OC_INLINE ForwardWalk(const MonotonicArgs& args, int64_t element)
-      : is_inverse_(args.result == Result::kInverse), total_(0) {
+      : total_(0), next_total_(0), left_(0), mean_(0), right_(0) {
     const int64_t row = args.row(element);
     const T x = args.x.as<T>()[element], offset = args.offset<T>(row);
-    side_ = x < (is_inverse_ ? offset : 0) ? -1 : 1;
+    side_ = 1 - 2 * (x < (args.result == Result::kInverse ? offset : 0));
     goal_ = side_ * x, base_ = side_ * offset, scale_ = args.scale<T>(row);
     stride_ = Stride<T>(args.grid);
     if (args.result == Result::kDerivative) stride_.skip_to(goal_);
   }
 
-  OC_INLINE bool step(T at_middle, T at_end) {
+  OC_INLINE auto step(const MonotonicArgs& args, T at_middle, T at_end) {
     right_ = at_end;
-    if (!stride_.is_opening) {
-      mean_ = multiply_add(at_middle, kMiddleWeight<T>, (left_ + right_) * kEdgeWeight<T>);
-      next_total_ = multiply_add(stride_.end - stride_.start, mean_, total_);
-      // The inverse rounds as the forward pass does, so a value which that gave always has a root.
-      const bool goes_on = is_inverse_ ? height(next_total_) < goal_ : stride_.end <= goal_;
-      if (!goes_on || stride_.is_line()) return true;
-      total_ = next_total_;
-    }
-    left_ = right_;
-    stride_ = stride_.next();
-    return false;
+    mean_ = multiply_add(at_middle, splat<T>(kMiddleWeight<T>), (left_ + right_) * kEdgeWeight<T>);
+    next_total_ = multiply_add(stride_.end - stride_.start, mean_, total_);
+    // The inverse rounds as the forward pass does, so a value which that gave always has a root.
+    const auto goes_on =
+        args.result == Result::kInverse ? height(next_total_) < goal_ : stride_.end <= goal_;
+    const auto arrived = stride_.is_line() | (stride_.is_panel() & (goes_on == 0));
+    total_ = arrived ? total_ : next_total_;
+    left_ = arrived ? left_ : right_;
+    stride_.advance(arrived);
+    return arrived;
   }
 
   OC_INLINE void write(const MonotonicArgs& args, int64_t element) const {
     const T start = stride_.start, width = stride_.end - start;
     Crossing<T> crossing{side_, start, width, goal_ - start, total_, left_, mean_, right_};
     T* const out = args.out.as<T>() + element;
-    if (is_inverse_) {
+    if (args.result == Result::kInverse) {
       crossing.along = crossing.solve(goal_ == base_ ? 0 : (goal_ - base_) / scale_);
       const bool found = crossing.along <= kLargest<T> && goal_ <= kLargest<T>;
       *out = found ? side_ * (start + crossing.along) : kNaN<T>;
@@ -105,7 +106,6 @@ class ForwardWalk : public Nodes<T> {
   OC_INLINE T height(T integral) const { return multiply_add(scale_, integral, base_); }
   OC_INLINE T derivative(const Crossing<T>& crossing) const { return scale_ * crossing.slope(); }
 
-  bool is_inverse_;
   T goal_, base_, scale_;  // the input and the offset, both times the side
   T total_, next_total_, left_, mean_, right_;
 };
@@ -153,20 +153,20 @@ class BackwardWalk : public Nodes<T> {
 
   // An edge counts in the means on both its sides.
   OC_INLINE T for_end() const {
-    if (is_last(stride_)) return last_.mean * kEdgeWeight<T> + last_.right;
     const Stride<T> next = stride_.next();
-    return (for_mean(stride_) + for_mean(next)) * kEdgeWeight<T> + (is_last(next) ? last_.left : 0);
+    const T beyond = for_mean(next) * kEdgeWeight<T> + (is_last(next) ? last_.left : T{});
+    return for_mean(stride_) * kEdgeWeight<T> + (is_last(stride_) ? last_.right : beyond);
   }
 
-  OC_INLINE bool step() {
-    if (is_last(stride_)) return true;
-    stride_ = stride_.next();
-    return false;
+  OC_INLINE auto step() {
+    const auto arrived = is_last(stride_);
+    stride_.advance(arrived);
+    return arrived;
   }
 
  private:
-  OC_INLINE bool is_last(const Stride<T>& stride) const {
-    return stride.is_line() || (!stride.is_opening && stride.start >= last_start_);
+  OC_INLINE auto is_last(const Stride<T>& stride) const {
+    return stride.is_line() | (stride.is_panel() & (stride.start >= last_start_));
   }
 
   OC_INLINE T for_mean(const Stride<T>& stride) const {

@@ -23,7 +23,8 @@ struct Grid {
 
 // One panel, and the way to the next. The line is a panel of no width at the last edge. So is the
 // opening, with which a walk starts: it only reads the integrand at the first panel's left edge.
-template <class T>
+// V is a number, or a vector of them with a walk in each lane.
+template <class V>
 class Stride {
  public:
   Stride() = default;
@@ -31,43 +32,51 @@ class Stride {
   OC_INLINE explicit Stride(const Grid& grid)
       : start(0),
         end(0),
-        is_opening(true),
+        opening_(1),
         width_(grid.panel_width),
         doubles_at_(2 * grid.density * width_),
         last_edge_(grid.last_edge) {}
 
-  OC_INLINE T middle() const { return (start + end) / 2; }
-  OC_INLINE bool is_line() const { return start == last_edge_ && !is_opening; }
+  OC_INLINE V middle() const { return (start + end) / 2; }
+  OC_INLINE auto is_panel() const { return opening_ == 0; }
+  OC_INLINE auto is_line() const { return is_panel() & (start == last_edge_); }
+
+  // Moves on to the next panel, but not where `stays` holds.
+  template <class Mask>
+  OC_INLINE void advance(Mask stays) {
+    const V now = end, factor = now >= doubles_at_ ? splat<V>(2) : splat<V>(1);
+    start = stays ? start : now;
+    opening_ = stays ? opening_ : V{};
+    width_ = stays ? width_ : width_ * factor;
+    doubles_at_ = stays ? doubles_at_ : doubles_at_ * factor;
+    end = stays ? now : lesser(now + width_, last_edge_);
+  }
 
   OC_INLINE Stride next() const {
     Stride next = *this;
-    next.is_opening = false;
-    next.start = end;
-    if (end >= doubles_at_) next.width_ *= 2, next.doubles_at_ *= 2;
-    next.end = lesser(end + next.width_, last_edge_);
+    next.advance(V{} != V{});
     return next;
   }
 
   // Moves an opening to the panel that holds `distance`.
-  OC_INLINE void skip_to(T distance) {
+  OC_INLINE void skip_to(V distance) {
     for (Stride ahead = next(); ahead.end <= distance && !ahead.is_line(); ahead = ahead.next()) {
       *this = ahead;
     }
-    start = end, is_opening = true;
+    start = end, opening_ = 1;
   }
 
-  T start, end;
-  bool is_opening;
+  V start, end;
 
  private:
-  T width_, doubles_at_, last_edge_;
+  V opening_, width_, doubles_at_, last_edge_;
 };
 
 // Simpson's weights.
 template <class T>
-constexpr T kEdgeWeight = T(1) / 6;
+constexpr Lane<T> kEdgeWeight = Lane<T>(1) / 6;
 template <class T>
-constexpr T kMiddleWeight = T(4) / 6;
+constexpr Lane<T> kMiddleWeight = Lane<T>(4) / 6;
 
 // Under this a divisor's gradient would overflow.
 template <class T>

@@ -11,6 +11,31 @@ namespace {
 // The lanes' float32 sums take this many panels before they move to float64.
 constexpr int kStepsASum = 32;
 
+// A walk in each lane of a batch.
+template <template <class> class Walk, class T>
+struct Walks {
+  static constexpr int kMembers = sizeof(Walk<T>) / sizeof(T);
+  static_assert(sizeof(Walk<Vec<T>>) == kMembers * sizeof(Vec<T>));
+
+  OC_INLINE T& member(int lane, int index) {
+    return reinterpret_cast<T*>(v + lane / kLanes<T>)[index * kLanes<T> + lane % kLanes<T>];
+  }
+
+  OC_INLINE Walk<T> get(int lane) {
+    Walk<T> walk;
+    OC_UNROLL
+    for (int i = 0; i < kMembers; ++i) reinterpret_cast<T*>(&walk)[i] = member(lane, i);
+    return walk;
+  }
+
+  OC_INLINE void set(int lane, const Walk<T>& walk) {
+    OC_UNROLL
+    for (int i = 0; i < kMembers; ++i) member(lane, i) = reinterpret_cast<const T*>(&walk)[i];
+  }
+
+  Walk<Vec<T>> v[kBatchVectors];
+};
+
 template <class T, class Activation>
 class Worker : public Network<T, Activation> {
   using B = Batch<T>;
@@ -39,64 +64,64 @@ class Worker : public Network<T, Activation> {
     return true;
   }
 
-  void clear() {
+  // Calls start(lane) for each lane. Then, while any is busy, calls step(), which gives a mask for
+  // each vector of the lanes that have arrived, and finish(lane) and start(lane) for each of those.
+  template <class Start, class Step, class Finish>
+  OC_INLINE void walk_all(Start start, Step step, Finish finish) {
     busy_ = 0;
-    for (int64_t& element : elements_) element = kIdle;
-  }
-
-  void forward() {
-    ForwardWalk<T> walks[kPoints<T>];
-    B middles{}, ends{};
-    const auto start = [&](int lane) {
-      if (take(lane)) walks[lane] = ForwardWalk<T>(args_, elements_[lane]);
-    };
-    clear();
-    for (int lane = 0; lane < kPoints<T>; ++lane) start(lane);
-    for (B at_middles, at_ends; busy_;) {
-      for (int lane = 0; lane < kPoints<T>; ++lane) {
-        if (elements_[lane] == kIdle) continue;
-        middles[lane] = walks[lane].middle(), ends[lane] = walks[lane].end();
-      }
-      at_middles = this->evaluate(middles).value, at_ends = this->evaluate(ends).value;
+    for (int lane = 0; lane < kPoints<T>; ++lane) elements_[lane] = kIdle, start(lane);
+    while (busy_) {
+      Batch<Bits<T>> arrived = step();
       // Listing the arrivals first spares a branch that cannot be predicted.
       int arrivals[kPoints<T>], count = 0;
       for (int lane = 0; lane < kPoints<T>; ++lane) {
         arrivals[count] = lane;
-        count += elements_[lane] != kIdle && walks[lane].step(at_middles[lane], at_ends[lane]);
+        count += arrived[lane] & (elements_[lane] != kIdle);
       }
-      for (int i = 0; i < count; ++i) {
-        walks[arrivals[i]].write(args_, elements_[arrivals[i]]);
-        start(arrivals[i]);
-      }
+      for (int i = 0; i < count; ++i) finish(arrivals[i]);
+      for (int i = 0; i < count; ++i) start(arrivals[i]);
     }
   }
 
-  void backward() {
-    BackwardWalk<T> walks[kPoints<T>];
+  void forward() {
+    Walks<ForwardWalk, T> walks;
     const auto start = [&](int lane) {
-      if (take(lane)) walks[lane] = BackwardWalk<T>(args_, elements_[lane], true);
+      walks.set(lane, take(lane) ? ForwardWalk<T>(args_, elements_[lane]) : ForwardWalk<T>{});
     };
-    clear();
-    for (int lane = 0; lane < kPoints<T>; ++lane) start(lane);
-    for (int steps = 1; busy_; ++steps) {
-      B middles{}, ends{}, for_middles{}, for_ends{};
-      int arrivals[kPoints<T>], count = 0;
-      for (int lane = 0; lane < kPoints<T>; ++lane) {
-        if (elements_[lane] == kIdle) continue;
-        BackwardWalk<T>& walk = walks[lane];
-        middles[lane] = walk.middle(), ends[lane] = walk.end();
-        for_middles[lane] = walk.for_middle(), for_ends[lane] = walk.for_end();
-        arrivals[count] = lane;
-        count += walk.step();
-      }
+    const auto step = [&] {
+      B middles, ends;
+      each([&](int v) { middles.v[v] = walks.v[v].middle(), ends.v[v] = walks.v[v].end(); });
+      const B at_middles = this->evaluate(middles).value, at_ends = this->evaluate(ends).value;
+      Batch<Bits<T>> arrived;
+      each([&](int v) { arrived.v[v] = walks.v[v].step(args_, at_middles.v[v], at_ends.v[v]); });
+      return arrived;
+    };
+    walk_all(start, step, [&](int lane) { walks.get(lane).write(args_, elements_[lane]); });
+  }
+
+  void backward() {
+    Walks<BackwardWalk, T> walks;
+    const auto start = [&](int lane) {
+      walks.set(lane,
+                take(lane) ? BackwardWalk<T>(args_, elements_[lane], true) : BackwardWalk<T>{});
+    };
+    int steps = 0;
+    const auto step = [&] {
+      B middles, ends, for_middles, for_ends;
+      Batch<Bits<T>> arrived;
+      each([&](int v) {
+        auto& walk = walks.v[v];
+        middles.v[v] = walk.middle(), for_middles.v[v] = walk.for_middle();
+        ends.v[v] = walk.end(), for_ends.v[v] = walk.for_end();
+        arrived.v[v] = walk.step();
+      });
       this->backpropagate(middles, for_middles);
       this->backpropagate(ends, for_ends);
-      for (int i = 0; i < count; ++i) {
-        this->write_grad_shift(arrivals[i], elements_[arrivals[i]]);
-        start(arrivals[i]);
-      }
-      if (steps % kStepsASum == 0 || !busy_) this->widen_sums();
-    }
+      if (++steps % kStepsASum == 0) this->widen_sums();
+      return arrived;
+    };
+    walk_all(start, step, [&](int lane) { this->write_grad_shift(lane, elements_[lane]); });
+    this->widen_sums();
   }
 
   const MonotonicArgs& args_;

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(Network::kThreads) monotonic_forward(Monotonic
   ForwardWalk<T> walk(args, element.at);
   for (bool walking = true; in_any_lane(walking);) {
     const TwoPoints<T> g = network.evaluate({walk.middle(), walk.end()});
-    if (walking) walking = !walk.step(g.at[0], g.at[1]);
+    walking = !walk.step(args, g.at[0], g.at[1]);
   }
   if (element.writes()) walk.write(args, element.at);
 }
