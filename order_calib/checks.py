@@ -145,6 +145,18 @@ def _check_m_shape(name: str, x: Tensor, m: Tensor, dim: int) -> None:
         raise ValueError(f"Each other axis of m must match {name} or have size 1: {received()}")
 
 
+def check_not_a_column(name: str, x: Tensor, context: Tensor) -> None:
+    """Refuses UMNN's shapes, (n, 1) and (n, features), which would broadcast to (n, n)."""
+    rows = context.shape[:-1]
+    if x.shape == (*rows, 1) and any(size != 1 for size in rows):
+        raise ValueError(
+            f"context must have one more axis than {name}, for its features: {name} is "
+            f"{tuple(x.shape)} and context is {tuple(context.shape)}. For one value in each "
+            f"context, pass {name}[..., 0] or context[..., None, :]. For every value in every "
+            "context, pass context[None]."
+        )
+
+
 def prepare_limits(
     upper: Tensor | float, lower: Tensor | float, context: Tensor | None, steps: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -165,6 +177,9 @@ def prepare_limits(
         check_same_device(name, value, first_name, first)
     if context is not None and context.ndim == 0:
         raise ValueError("context needs a last axis of features, and it has no axes.")
+    for name, value in tensors.items():
+        if context is not None and name != "context":
+            check_not_a_column(name, value, context)
 
     shapes = [t.shape[:-1] if name == "context" else t.shape for name, t in tensors.items()]
     try:

@@ -41,6 +41,13 @@ struct MonotonicArgs : NetworkArgs {
   }
 };
 
+// Where a panel rises by fewer roundings than this, each value is taken over a stretch of it, which
+// a closed form cannot see. The inverse finds that stretch's near end by halving the panel.
+constexpr int kFlatRise = 4096, kHalvings = 14;
+
+template <class T>
+constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
+
 template <class T>
 class Nodes {
  public:
@@ -89,7 +96,7 @@ class ForwardWalk : public Nodes<T> {
     Crossing<T> crossing{side_, start, width, goal_ - start, total_, left_, mean_, right_};
     T* const out = args.out.as<T>() + element;
     if (args.result == Result::kInverse) {
-      crossing.along = crossing.solve(goal_ == base_ ? 0 : (goal_ - base_) / scale_);
+      crossing.along = solve(crossing);
       const bool found = crossing.along <= kLargest<T> && goal_ <= kLargest<T>;
       *out = found ? side_ * (start + crossing.along) : kNaN<T>;
       if (!found) crossing = {};
@@ -103,6 +110,22 @@ class ForwardWalk : public Nodes<T> {
   }
 
  private:
+  OC_INLINE T solve(Crossing<T> crossing) const {
+    if (goal_ == base_) return 0;
+    const T rounding = kEpsilon<T> * (magnitude(goal_) + magnitude(base_));
+    const bool is_flat = scale_ * (next_total_ - total_) < kFlatRise * rounding;
+    if (!is_flat || crossing.width == 0) return crossing.solve((goal_ - base_) / scale_);
+    T near = stride_.start, far = stride_.end;
+    OC_NO_UNROLL
+    for (int i = 0; i < kHalvings; ++i) {
+      const T middle = (near + far) / 2;
+      crossing.along = middle - stride_.start;
+      const bool falls_short = height(crossing.integral(next_total_)) < goal_;
+      near = falls_short ? middle : near, far = falls_short ? far : middle;
+    }
+    return far - stride_.start;
+  }
+
   OC_INLINE T height(T integral) const { return multiply_add(scale_, integral, base_); }
   OC_INLINE T derivative(const Crossing<T>& crossing) const { return scale_ * crossing.slope(); }
 

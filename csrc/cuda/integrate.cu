@@ -1,6 +1,6 @@
 // Quadrature of a small network. A block takes 32 integrals, and their nodes two at a time.
 #include "core/entry.h"
-#include "cuda/integrand.cuh"
+#include "cuda/launch_network.cuh"
 
 namespace oc::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include "core/monotonic.h"
 
 #include "core/entry.h"
-#include "cuda/integrand.cuh"
+#include "cuda/launch_network.cuh"
 
 namespace oc::cuda {
 namespace {

@@ -167,19 +167,11 @@ def _prepare(name: str, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tens
 
 
 def _broadcast(name: str, x: Tensor, context: Tensor) -> torch.Size:
-    def received() -> str:
-        return f"{name} is {tuple(x.shape)} and context is {tuple(context.shape)}"
-
-    rows = context.shape[:-1]
-    if x.shape == (*rows, 1) and rows.numel() > 1:
-        raise ValueError(
-            f"context must have one more axis than {name}, for its features: {received()}. For one "
-            f"value in each context, pass {name}[..., 0] or context[..., None, :]. For every value "
-            "in every context, pass context[None]."
-        )
+    checks.check_not_a_column(name, x, context)
     try:
-        return torch.broadcast_shapes(x.shape, rows)
+        return torch.broadcast_shapes(x.shape, context.shape[:-1])
     except RuntimeError:
         raise ValueError(
-            f"{name} must broadcast with context less its last axis: {received()}."
+            f"{name} must broadcast with context less its last axis: {name} is {tuple(x.shape)} "
+            f"and context is {tuple(context.shape)}."
         ) from None

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from order_calib import torch_private
 from order_calib.reference import quadrature
-from order_calib.reference.panels import Grid, Panel, grid_for, least, nodes, simpson
+from order_calib.reference.panels import Grid, Panel, count_panels, grid_for, least, nodes, simpson
 
 # "both" gives the value and the derivative along a new first axis.
 Result = Literal["value", "derivative", "both", "inverse"]
 
 # The orders of derivatives that the inverse has.
 _INVERSE_ORDERS = 2
+# kFlatRise and kHalvings in csrc/core/monotonic.h.
+_FLAT_RISE, _HALVINGS = 4096, 14
 
 
 def monotonic(
@@ -79,8 +81,7 @@ def _invert(table: "_Table", goal: Tensor, base: Tensor, scale: Tensor) -> Tenso
         table.extend(table.count + table.grid.density)
 
     index = table.search(falls_short)
-    integral = torch.where(goal == base, 0.0, (goal - base) / scale)
-    root = table.shared_panel(index).solve(integral.detach())
+    root = _solve(table.shared_panel(index), goal.detach(), base.detach(), scale.detach())
     found = root.isfinite() & goal.isfinite()
 
     # Newton steps of no length: each gives the root one more order of its derivatives.
@@ -91,6 +92,24 @@ def _invert(table: "_Table", goal: Tensor, base: Tensor, scale: Tensor) -> Tenso
         miss = goal - base - scale * panel.smooth(root)[0]
         root = _with_values(root + (miss - miss.detach()) / slope, root)
     return torch.where(found, root, torch.nan)
+
+
+def _solve(panel: Panel, goal: Tensor, base: Tensor, scale: Tensor) -> Tensor:
+    """The root inside `panel`: in closed form, or by halving where rounding makes it a stretch."""
+    root = panel.solve((goal - base) / scale)
+    rounding = torch.finfo(goal.dtype).eps * (goal.abs() + base.abs())
+    is_flat = (scale * (panel.next_total - panel.total) < _FLAT_RISE * rounding) & ~panel.is_line
+    if not _can_read(goal) or is_flat.any():
+        near, far = panel.start, panel.start + panel.width
+        for _ in range(_HALVINGS):
+            middle = (near + far) / 2
+            falls_short = scale * panel.integral(middle) + base < goal
+            near, far = (
+                torch.where(falls_short, middle, near),
+                torch.where(falls_short, far, middle),
+            )
+        root = torch.where(is_flat, far, root)
+    return torch.where(goal == base, 0.0, root)
 
 
 def _can_read(x: Tensor) -> bool:
@@ -122,7 +141,7 @@ class _Table:
         self.integrand, self.grid, self.context = integrand, grid, context
         self.nodes = nodes(grid, side)
         self.edges = self.nodes[::2]
-        self.count, self.most = 0, self.edges.shape[0] - 1
+        self.count, self.most = 0, count_panels(grid)
         self.parts: list[Tensor] = []
         is_negative = (side < 0).long()
         if rows is None:

@@ -30,10 +30,14 @@ def grid_for(steps: int) -> Grid:
     return Grid(density, panel_width, density * panel_width * 2**_OCTAVES)
 
 
+def count_panels(grid: Grid) -> int:
+    return (_OCTAVES + 1) * grid.density
+
+
 def nodes(grid: Grid, like: Tensor) -> Tensor:
     """The edges and, between them, the middles of the panels."""
     an_octave = 2 * grid.density
-    index = torch.arange((_OCTAVES + 1) * an_octave + 1, device=like.device)
+    index = torch.arange(2 * count_panels(grid) + 1, device=like.device)
     doublings = (index // an_octave - 1).clamp(min=0)
     halves = (index - doublings * an_octave) * 2**doublings
     return halves.to(like.dtype) * (grid.panel_width / 2)

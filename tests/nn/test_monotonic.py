@@ -297,10 +297,7 @@ def test_the_inverse_of_a_flat_part_is_its_end_nearest_to_zero(backend, features
     assert (y[0], y[-1]) == (y[1], y[-2])
     root = f.inverse(y, context)
     torch.testing.assert_close(f(root, context), y, atol=1e-6, rtol=1e-6)
-    # No edge that is nearer to zero has the value already.
-    edges = panels.nodes(panels.grid_for(f.steps), x)[::2].contiguous()
-    nearer = root.sign() * edges[(torch.searchsorted(edges, root.abs()) - 1).clamp(min=0)]
-    assert (f(nearer, context) != y)[root != 0].all()
+    assert (f(0.999 * root, context) != y)[root != 0].all()
     assert f.inverse(torch.stack([y[0] - 1e-3, y[-1] + 1e-3]), context).isnan().all()
 
 

@@ -204,6 +204,7 @@ def test_what_backward_keeps_does_not_grow_with_steps(backend, hidden):
             r"2 context_features, and context is \(4, 3\)",
         ),
         ({"context": torch.zeros(5, 2)}, ValueError, r"upper is \(4,\) and context is \(5, 2\)"),
+        ({"upper": torch.zeros(4, 1)}, ValueError, r"is \(4, 1\).*pass upper\[\.\.\., 0\]"),
         ({"upper": torch.arange(4)}, TypeError, "torch.int64"),
         ({"lower": "0"}, TypeError, "lower must be a torch.Tensor"),
         ({"lower": torch.zeros(4, device="meta")}, ValueError, "same device"),
