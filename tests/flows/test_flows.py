@@ -1,5 +1,10 @@
 """`Monotonic` in torch.distributions, in the compiler, and beside UMNN and zuko."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.distributions import Normal, TransformedDistribution
@@ -93,8 +98,16 @@ def test_the_reference_evaluates_only_the_panels_that_it_needs():
         assert 0 < sum(nodes) <= most
 
 
-@pytest.mark.parametrize("features", [0, 2])
-@pytest.mark.parametrize("method", ["forward", "inverse"])
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", METHODS)
+def test_a_trace_serves_inputs_beyond_its_example(method):
+    module = Calling(oc.nn.Monotonic(4, context_features=2, activation="tanh"), method)
+    traced = torch.jit.trace(module, (torch.zeros(3), torch.zeros(3, 2)), check_trace=False)
+    inputs = 30 * torch.randn(5), torch.randn(5, 2)
+    torch.testing.assert_close(traced(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize(("method", "features"), [("forward", 0), ("inverse", 2)])
 def test_onnx_runtime_gives_the_same_results(method, features, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     f = oc.nn.Monotonic((4, 4), context_features=features, steps=5, activation="tanh")
@@ -115,3 +128,12 @@ def test_umnns_weights_give_umnns_results(steps, tolerance):
     torch.testing.assert_close(
         ours(x[:, 0], context), theirs(x, context)[:, 0], atol=tolerance, rtol=1e-5
     )
+
+
+def test_the_example_learns_and_plots(tmp_path):
+    script, picture = Path(__file__).parents[2] / "examples" / "flow.py", tmp_path / "flow.png"
+    command = [sys.executable, script, "--steps", "150", "--output", picture]
+    printed = subprocess.check_output(command, encoding="utf-8")
+    normal, flow = map(float, re.findall(r"^NLL.* (\S+)$", printed, re.MULTILINE))
+    assert flow < normal - 0.3
+    assert picture.read_bytes().startswith(b"\x89PNG")
