@@ -1,0 +1,1 @@
+"""One module for each outside library. Only importing that module imports the library."""
