@@ -8,20 +8,12 @@ import pydoc_data.topics
 from pathlib import Path
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessor
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import order_calib as oc
+from order_calib.integrations.transformers import LogitsProcessor
 
 CONTEXT, BATCH = 128, 4
-
-
-class Calibrate(LogitsProcessor):
-    def __init__(self, calibrator: oc.Calibrator) -> None:
-        self.calibrator = calibrator
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return self.calibrator(scores)
 
 
 def main() -> None:
@@ -31,7 +23,7 @@ def main() -> None:
     )
     parser.add_argument("--text", type=Path, help="a UTF-8 text file")
     parser.add_argument(
-        "--tokens", type=int, default=20480, help="the most to fit on, and to test on"
+        "--tokens", type=int, default=8192, help="the most to fit on, and to test on"
     )
     args = parser.parse_args()
 
@@ -74,8 +66,15 @@ def main() -> None:
     options = {"attention_mask": torch.ones_like(prompts), "max_new_tokens": 32, "do_sample": False}
     options["pad_token_id"] = tokenizer.eos_token_id
     plain = model.generate(prompts, **options)
-    calibrated = model.generate(prompts, logits_processor=[Calibrate(calibrator)], **options)
+    options["logits_processor"] = [LogitsProcessor(calibrator)]
+    calibrated = model.generate(prompts, **options)
     print(f"Greedy decoding gives the same tokens: {torch.equal(plain, calibrated)}.")
+
+    options |= {"max_new_tokens": 8, "num_beams": 4, "length_penalty": 0.0}
+    beams = model.generate(prompts, **options, return_dict_in_generate=True, output_scores=True)
+    print("\nBeam search, with the calibrated probability of each continuation:")
+    for sequence, score in zip(beams.sequences, beams.sequences_scores, strict=True):
+        print(f"{score.exp():9.2e}  {tokenizer.decode(sequence[prompts.shape[1] :])!r}")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | N
     if isinstance(calibrator, str | os.PathLike):
         path = Path(calibrator)
         calibrator = storage.load(path / FILE_NAME if path.is_dir() else path)
-    served = None if calibrator is None else _Served(calibrator)  # type: ignore[arg-type]
+    served = None if calibrator is None else _Served(calibrator)
     problem = getattr(model.config, "problem_type", None)
     if served and problem == "multi_label_classification" and not served.lone_scores:
         raise ValueError(

@@ -1,0 +1,62 @@
+"""Calibrates a text classifier, saves both in one folder, and serves them in a pipeline.
+
+Needs `transformers`, and a CSV file of texts that the model was not trained on. Its columns are
+`text` and `label`, the number of the class.
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+
+import order_calib as oc
+from order_calib.integrations.transformers import attach
+
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+BATCH = 16
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path, help="the CSV file")
+    parser.add_argument("folder", type=Path, help="where to save the calibrated model")
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    args = parser.parse_args()
+
+    table = pd.read_csv(args.table, dtype={"text": str}, keep_default_na=False)
+    table = table.sample(frac=1, random_state=0)
+    texts, labels = table["text"].tolist(), torch.tensor(table["label"].tolist())
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForSequenceClassification.from_pretrained(args.model)
+    loader = (
+        {
+            **tokenizer(texts[i : i + BATCH], padding=True, truncation=True, return_tensors="pt"),
+            "labels": labels[i : i + BATCH],
+        }
+        for i in range(0, len(texts), BATCH)
+    )
+    logits = torch.cat([logits for logits, _ in oc.batches(model, loader)])
+
+    # The first half fits, and the second half tests.
+    (val, test), (val_labels, test_labels) = logits.chunk(2), labels.chunk(2)
+    calibrator = oc.fit(val, val_labels)
+    temperature = oc.fit(val, val_labels, method="temperature")
+    outputs = {"raw": test, "temperature": temperature(test), "oc.fit": calibrator(test)}
+    print(oc.metrics.compare(outputs, test_labels))
+
+    attach(model, calibrator).save_pretrained(args.folder)
+    tokenizer.save_pretrained(args.folder)
+
+    classify = pipeline("text-classification", str(args.folder))
+    before = classify(texts[-1], truncation=True)[0]
+    attach(classify.model, args.folder)
+    after = classify(texts[-1], truncation=True)[0]
+    print(f"\n{texts[-1]!r} is {after['label']}.")
+    print(f"The pipeline says {before['score']:.4f} raw, and {after['score']:.4f} calibrated.")
+    print(f"The calibrator itself says {calibrator.predict_proba(test)[-1].max():.4f}.")
+
+
+if __name__ == "__main__":
+    main()
