@@ -1,9 +1,12 @@
-"""Builds, tests, sanitizes and benchmarks on a GPU, offline, with the torch that is installed.
+"""Builds, tests, benchmarks and sanitizes on a GPU, offline, with the torch that is installed.
 
-Each stage can run alone. It adds its result to results.json as it ends, beside its own log.
+The whole run has one deadline, and the most valuable stages come first. Each adds its result to
+results.json as it ends, beside its own log. A stage that did not get its turn can be named later.
 """
 
 import argparse
+import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
@@ -13,127 +16,170 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-
-import torch
+from typing import IO, Any
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu"
-STAGES = ("build", "test", "memcheck", "racecheck", "benchmark", "sweep")
-LIMIT_SECONDS = 470
+DEADLINE_SECONDS = 9 * 60
+LOG_LINES = 40
 
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--backend", "cuda"]
+PYTHON = sys.executable
+PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--backend", "cuda"]
 KERNEL_TESTS = ["tests/ops", "tests/nn"]
+# Without this, the reference would pass every check and be timed as the kernels.
+ASSERT_BACKEND = """
+import sys, torch, order_calib as oc
+if not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} in {sys.executable} sees no GPU")
+print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+if (name := oc.backend(torch.zeros(1, device="cuda"))) != "cuda":
+    sys.exit(f"the GPU's backend is {name!r}, and not the CUDA kernels")
+"""
 
 
-def commands(stage: str, output: Path) -> list[list[str]]:
-    if stage == "build":
-        # torch ships pybind11's headers too.
-        package = importlib.util.find_spec("pybind11") or torch.__spec__
-        headers = Path(package.origin).parent / "include"
-        options = ["-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"]
-        options += [
-            f"-DOC_PYBIND11={headers}",
-            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={ROOT / 'order_calib'}",
-        ]
-        return [
-            ["cmake", "-S", ".", "-B", str(BUILD), "-G", "Ninja", *options],
-            ["cmake", "--build", str(BUILD)],
-        ]
-    if stage == "test":
-        return [
-            [sys.executable, "-m", "order_calib", "check"],
-            [*PYTEST, "tests/gpu", *KERNEL_TESTS],
-        ]
-    if stage in ("memcheck", "racecheck"):
-        tool = [
-            "compute-sanitizer",
-            "--tool",
-            stage,
-            "--error-exitcode",
-            "1",
-            "--kernel-name",
-            "kns=2oc4cuda",
-        ]
-        chosen = [] if stage == "memcheck" else ["-k", "reference or stable_sort or repeat"]
-        return [[*tool, *PYTEST, *KERNEL_TESTS, "--quick", "--cases", "10", *chosen]]
-    sections = ["sweep"] if stage == "sweep" else ["headline", "heads", "diagonal", "integration"]
-    return [
-        [
-            sys.executable,
-            "-m",
-            "benchmarks",
-            *sections,
-            "--device",
-            "cuda",
-            "--output",
-            str(output / "cuda.json"),
-        ]
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    commands: list[list[str]]
+    most_seconds: float = DEADLINE_SECONDS  # so that one which hangs leaves time for the others
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    optional: bool = False  # the machine may lack or refuse its tool
+
+
+def build() -> Stage:
+    # torch ships pybind11's headers too.
+    package = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
+    if package is None or package.origin is None:
+        sys.exit(f"{PYTHON} has no torch")
+    options = [
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_CUDA_FLAGS=-lineinfo",
+        f"-DPython_EXECUTABLE={PYTHON}",
+        f"-DOC_PYBIND11={Path(package.origin).parent / 'include'}",
+        f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={BUILD / 'module'}",
     ]
+    generator = ["-G", "Ninja"] if shutil.which("ninja") else []
+    return Stage(
+        [
+            ["cmake", "-S", ".", "-B", str(BUILD), *generator, *options],
+            ["cmake", "--build", str(BUILD), "--parallel", str(os.cpu_count())],
+            ["cmake", "-E", "copy_directory", str(BUILD / "module"), "order_calib"],
+        ],
+        # Images often list every architecture there, and this GPU's is enough.
+        environment={"TORCH_CUDA_ARCH_LIST": ""},
+    )
 
 
-def run(stage: str, output: Path) -> str:
-    deadline, log = time.monotonic() + LIMIT_SECONDS, output / f"{stage}.log"
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-    if stage == "memcheck":  # or an overrun would land inside torch's own pool, unseen
-        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+def stages(output: Path) -> dict[str, Stage]:
+    def benchmark(*sections: str) -> list[list[str]]:
+        where = ["--device", "cuda", "--output", str(output / "cuda.json")]
+        return [[PYTHON, "-m", "benchmarks", *sections, *where]]
+
+    def sanitizer(tool: str, *chosen: str) -> list[list[str]]:
+        options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=2oc4cuda"]
+        # torch makes calls that it expects to fail, and those are no faults of ours.
+        options += ["--report-api-errors", "no"]
+        tests = [*PYTEST, *KERNEL_TESTS, "--quick", "--cases", "10", *chosen]
+        return [["compute-sanitizer", *options, *tests]]
+
+    # Or an overrun would land inside torch's own pool, unseen.
+    uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    races = "reference or stable_sort or repeat"
+    return {
+        "check": Stage([[PYTHON, "-m", "order_calib", "check"]], 60),
+        "headline": Stage(benchmark("headline"), 180),
+        "device": Stage([[*PYTEST, "tests/gpu"]], 180),
+        "test": Stage([[*PYTEST, *KERNEL_TESTS]]),
+        "memcheck": Stage(sanitizer("memcheck"), environment=uncached, optional=True),
+        "benchmark": Stage(benchmark("heads", "diagonal", "integration")),
+        "racecheck": Stage(sanitizer("racecheck", "-k", races), optional=True),
+        "sweep": Stage(benchmark("sweep")),
+    }
+
+
+def call(command: list[str], environment: dict[str, str], log: IO[str], seconds: float) -> int:
+    """Runs a command, and leaves none of its processes behind."""
+    variables = os.environ | {"PYTHONUNBUFFERED": "1"} | environment
+    process = subprocess.Popen(
+        command, cwd=ROOT, env=variables, stdout=log, stderr=log, start_new_session=True
+    )
+    try:
+        return process.wait(seconds)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run(stage: Stage, log: Path, deadline: float) -> str:
+    deadline = min(deadline, time.monotonic() + stage.most_seconds)
     with log.open("w") as file:
-        for command in commands(stage, output):
+        for command in stage.commands:
+            if time.monotonic() >= deadline:
+                return "unfinished: no time was left"
             if not shutil.which(command[0]):
-                outcome = "not run" if stage.endswith("check") else "failed"
-                return f"{outcome}: there is no {command[0]}"
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True
-            )
+                return f"{'not run' if stage.optional else 'failed'}: there is no {command[0]}"
             try:
-                status = process.wait(deadline - time.monotonic())
+                status = call(command, stage.environment, file, deadline - time.monotonic())
             except subprocess.TimeoutExpired:
-                return f"failed: stopped after {LIMIT_SECONDS} s"
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-            if status and "Device not supported" in log.read_text(errors="replace"):
-                return "not run: the sanitizer refused the device"
+                return "unfinished: its time ran out"
             if status:
-                return "failed"
+                refused = stage.optional and "Device not supported" in read(log)
+                return "not run: the sanitizer refused the device" if refused else "failed"
     return "passed"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "stages", nargs="*", help=f"of {', '.join(STAGES)}; the default is all but the last"
-    )
-    parser.add_argument("--output", type=Path, default=BUILD / "results")
-    args = parser.parse_args()
-    stages, output = args.stages or STAGES[:-1], args.output.resolve()
-    if unknown := set(stages) - set(STAGES):
-        parser.error(f"there is no stage {unknown.pop()}")
-    if not torch.cuda.is_available() and stages != ["build"]:
-        parser.error(f"torch {torch.__version__} in {sys.executable} sees no GPU")
+def read(log: Path) -> str:
+    return log.read_text(errors="replace")
 
+
+def run_all(
+    required: dict[str, Stage], chosen: dict[str, Stage], output: Path, seconds: float
+) -> int:
+    """Returns 0 if all that could run passed, 1 if a stage failed, and 2 if time ran out."""
+    deadline = time.monotonic() + seconds
     output.mkdir(parents=True, exist_ok=True)
     path = output / "results.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    results |= {
-        "torch": torch.__version__,
-        "gpu": torch.cuda.is_available() and torch.cuda.get_device_name(),
-    }
-    for stage in stages:
-        start = time.monotonic()
-        outcome = run(stage, output)
-        ending = (output / f"{stage}.log").read_text(errors="replace").splitlines()[-40:]
-        results[stage] = {
-            "outcome": outcome,
-            "seconds": round(time.monotonic() - start),
-            "log": ending,
-        }
-        if stage in ("benchmark", "sweep") and (output / "cuda.json").exists():
-            results["timings"] = json.loads((output / "cuda.json").read_text())
+    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
+    # An earlier run's success must not stand for a stage that this one does not reach.
+    everything = required | chosen
+    results |= {name: {"outcome": "unfinished: not reached"} for name in everything}
+    path.write_text(json.dumps(results, indent=1))
+    for name, stage in everything.items():
+        start, log = time.monotonic(), output / f"{name}.log"
+        outcome = run(stage, log, deadline)
+        ending = read(log).splitlines()[-LOG_LINES:]
+        seconds = round(time.monotonic() - start)
+        results[name] = {"outcome": outcome, "seconds": seconds, "log": ending}
         path.write_text(json.dumps(results, indent=1))
-        print(*ending, f"{stage}: {outcome}", sep="\n", flush=True)
-        if stage == "build" and outcome != "passed":
-            return 1
-    return int(any(results[stage]["outcome"].startswith("failed") for stage in stages))
+        print(*ending, f"{name}: {outcome}", sep="\n", flush=True)
+        if name in required and outcome != "passed":
+            break
+    kinds = {results[name]["outcome"].partition(":")[0] for name in everything}
+    return 1 if "failed" in kinds else 2 if "unfinished" in kinds else 0
+
+
+def exit_on_termination() -> None:
+    """Unwinds, so that `call` ends its children."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def main() -> int:
+    names = list(stages(BUILD))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "stages", nargs="*", help=f"of {', '.join(names)}; the default is all but the last"
+    )
+    parser.add_argument("--output", type=Path, default=BUILD / "results")
+    parser.add_argument("--seconds", type=float, default=DEADLINE_SECONDS, help="the deadline")
+    args = parser.parse_args()
+    if unknown := set(args.stages) - set(names):
+        parser.error(f"there is no stage {unknown.pop()}; the stages are {', '.join(names)}")
+    output = args.output.resolve()
+    required = {"build": build(), "backend": Stage([[PYTHON, "-c", ASSERT_BACKEND]])}
+    chosen = {name: stages(output)[name] for name in args.stages or names[:-1]}
+    exit_on_termination()
+    return run_all(required, chosen, output, args.seconds)
 
 
 if __name__ == "__main__":

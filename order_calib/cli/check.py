@@ -12,7 +12,7 @@ import order_calib as oc
 from order_calib import backends
 
 # One width for each design of the row kernels.
-_WIDTHS = (3, 10, 100, 1000, 4096, 5000)
+_WIDTHS = (2, 3, 10, 100, 1000, 4096, 5000)
 _TOLERANCE = 1e-3
 
 
@@ -23,6 +23,24 @@ class _Op(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.op(x, self.m)
+
+
+class _Integral(nn.Module):
+    def __init__(self, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        self.integrand = oc.nn.Integrand(hidden, activation="tanh")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return oc.integrate(self.integrand, x)
+
+
+class _Conditioned(nn.Module):
+    def __init__(self, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        self.monotonic = oc.nn.Monotonic(hidden, context_features=1, activation="tanh")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.monotonic(x, x.detach().round()[..., None])
 
 
 def _cases() -> Iterator[tuple[str, nn.Module, int]]:
@@ -36,8 +54,12 @@ def _cases() -> Iterator[tuple[str, nn.Module, int]]:
         )
     yield "head and tail", oc.nn.OrderInvariant(20000, 8, head=8), 20000
     yield "lookup", oc.nn.Diagonal(activation="tanh"), 100
-    for hidden in [(8,), (50, 50)]:
-        yield f"integrate, hidden {hidden}", oc.nn.Monotonic(hidden, activation="tanh"), 10
+    yield "temperature", oc.nn.Temperature(), 100
+    for width in (10, 100, 5000):
+        yield f"module, {width} classes", oc.nn.OrderInvariant(width, 8), width
+    for hidden in [(8,), (50, 50), (64, 64)]:
+        yield f"integrate, hidden {hidden}", _Integral(hidden), 10
+        yield f"monotonic, hidden {hidden}", _Conditioned(hidden), 10
 
 
 def _results(

@@ -10,25 +10,39 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
+RACE, WRONG = "a race in shared memory", "assert"
+
+
+def without_barrier(name, reason, tests, evidence=RACE):
+    return name, f"__syncthreads();  // {reason}", "//", tests, evidence
+
+
+# The file, its text before and after, the tests to run, and what their failure must say.
 MUTATIONS = [
-    ("rows.cu", "__syncthreads();  // x is staged", "", "test_sort.py"),
-    ("sort.cuh", "__syncthreads();  // nobody still reads them", "", "test_sort.py"),
-    ("group.cuh", "__syncthreads();  // the next scan overwrites the totals", "", "test_values.py"),
+    without_barrier("rows_forward.cu", "x is staged", "test_sort.py", "shared memory"),
+    without_barrier("sort.cuh", "nobody still reads them", "test_sort.py"),
+    without_barrier("top.cu", "nobody still reads them", "test_head.py"),
+    without_barrier("group.cuh", "the next scan overwrites the totals", "test_values.py"),
+    without_barrier("integrand.cuh", "the next evaluation overwrites", "test_integrate.py"),
+    without_barrier("lookup.cu", "the terms are staged", "test_lookup.py"),
+    without_barrier("tail.cu", "the head's heights go on top", "test_head.py", WRONG),
+    ("sort.cuh", "group.barrier();  // nobody", "//", "test_sort.py", RACE),
+    ("rows_forward.cu", "L::fill(buffers.other, T{});", "", "test_values.py", "unwritten"),
     (
-        "integrand.cuh",
-        "__syncthreads();  // the next evaluation overwrites",
-        "//",
-        "test_integrate.py",
+        "lookup.cu",
+        "k * kWarp < remaining",
+        "k * kWarp <= remaining",
+        "test_lookup.py",
+        "outside every tensor",
     ),
-    ("lookup.cu", "__syncthreads();  // the terms are staged", "", "test_lookup.py"),
-    ("tail.cu", "__syncthreads();  // the head's heights go on top", "", "test_head.py"),
     (
         "walk.cuh",
-        "const int next = first + kCount;",
-        "const int next = first + kCount + 1;",
+        "row.logit(row.first + kCount)",
+        "row.logit(row.first + kCount - 1)",
         "test_gradients.py",
+        WRONG,
     ),
-    ("top.cu", "me == k - 1", "me == k - 2", "test_head.py"),
+    ("top.cu", "me == k - 1", "me == k - 2", "test_head.py", WRONG),
 ]
 
 
@@ -52,9 +66,9 @@ def copy(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "old", "new", "tests"), MUTATIONS, ids=[case[0] for case in MUTATIONS]
+    ("name", "old", "new", "tests", "evidence"), MUTATIONS, ids=[case[0] for case in MUTATIONS]
 )
-def test_a_mutation_is_caught(copy, name, old, new, tests):
+def test_a_mutation_is_caught(copy, name, old, new, tests, evidence):
     source = copy / "csrc" / "cuda" / name
     text = source.read_text()
     assert text.count(old) == 1
@@ -68,9 +82,13 @@ def test_a_mutation_is_caught(copy, name, old, new, tests):
         "-m",
         "pytest",
         "-x",
+        "--tb=line",
         "-p",
         "no:cacheprovider",
         f"--kernels={copy / 'build' / 'emulator'}",
     ]
-    done = subprocess.run([*command, f"tests/ops/{tests}"], cwd=ROOT, capture_output=True)
+    done = subprocess.run(
+        [*command, f"tests/ops/{tests}"], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == pytest.ExitCode.TESTS_FAILED
+    assert evidence in done.stdout.lower()

@@ -64,6 +64,15 @@ def test_graph_capture(case):
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("name", ["order_preserving", "oi", "oi-head", "diag", "fit-auto"])
+def test_inductor(name):
+    torch.compiler.reset()
+    module, x = SUBJECTS[name]().cuda(), sample(name, 300).cuda()
+    grad = torch.randn_like(x)
+    actual = module_gradients(torch.compile(module, fullgraph=True), x, grad)
+    torch.testing.assert_close(actual, module_gradients(module, x, grad), rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_second_gpu(case):
     module, x, grad = case

@@ -33,7 +33,7 @@ def probe(site):
 
 
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
-    run(sys.executable, "-m", "build", source)
+    run(sys.executable, "-m", "build", source, TORCH_CUDA_ARCH_LIST="9.0")
     (wheel,) = source.glob("dist/*.whl")
     install(wheel, tmp_path / "site")
     assert probe(tmp_path / "site")[0].startswith("cpu")

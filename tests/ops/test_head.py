@@ -1,21 +1,31 @@
 """Selecting a head, and writing the tail."""
 
+import copy
 import math
 
 import pytest
 import torch
 
 import order_calib as oc
+from order_calib import backends
 from order_calib.ops.tail import tail
 from order_calib.ops.top import top
 from tests.samples import (
     DTYPES,
-    assert_follows_reference,
     assert_strict_order,
     assert_weak_order,
     hard_rows,
+    module_gradients,
     shaken,
 )
+
+# How many times the reference's own error the kernels' may be.
+ERROR_RATIO = 16
+
+
+def largest(t):
+    """Each row's largest finite magnitude."""
+    return t.nan_to_num(0, 0, 0).abs().amax(-1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -47,7 +57,22 @@ def test_a_head_follows_the_reference(native, width, k, dtype):
     x = torch.randn(5, width)
     x[1] = x[1].round()
     x[2, ::2], x[3, 1::3], x[4, 2:] = -math.inf, -65504, -65504
-    assert_follows_reference(module, x.to(dtype), 2e-4)
+    x, grad, wide = x.to(dtype), torch.randn(5, width), torch.promote_types(dtype, torch.float32)
+    actual = module_gradients(module.to(wide), x, grad)
+    with backends.use(backends.REFERENCE):
+        exact = module_gradients(copy.deepcopy(module).double(), x.double(), grad)
+        # A gradient may be a small sum of large terms, so the reference's own error sets the scale.
+        # One run's can be small by luck, and other multiples of the gradient round in other ways.
+        errors = [0] * len(exact)
+        for factor in (1, 3, 5, 7):
+            out, *grads = module_gradients(module, x.to(wide), grad.to(wide) * factor)
+            for i, found in enumerate([out, *(each.double() / factor for each in grads)]):
+                errors[i] = largest(found - exact[i]).clamp(min=errors[i])
+    for ours, truth, error in zip(actual, exact, errors, strict=True):
+        assert torch.equal(ours.isfinite(), truth.isfinite())
+        # No wider type can show float64's own error.
+        rounding = max(2 * torch.finfo(ours.dtype).eps, 1e-10) * largest(truth)
+        assert (largest(ours - truth) <= ERROR_RATIO * error + rounding).all()
 
 
 @pytest.mark.parametrize("family", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
@@ -56,8 +81,8 @@ def test_strict_in_the_head_and_weak_in_the_tail(backend, k, family):
     x = hard_rows(300, torch.float32)[:11]
     f = shaken(family(300, 4, head=k), 0.5)(x)
     assert_weak_order(x, f)
-    leaders = x.topk(k + 1).indices
-    assert_strict_order(x.gather(1, leaders), f.gather(1, leaders))
+    head = x.topk(k + 1).indices
+    assert_strict_order(x.gather(1, head), f.gather(1, head))
 
 
 def test_the_tail_continues_from_the_heads_last_point(backend):

@@ -1,3 +1,6 @@
+import math
+from typing import Any
+
 import torch
 
 import order_calib as oc
@@ -10,6 +13,16 @@ def op(rows: int, width: int, budget: float) -> Case:
         return oc.order_preserving(x.requires_grad_(), m.requires_grad_())
 
     return Case(f"op-{width}", rows * width, budget, call)
+
+
+def variant(
+    name: str, shape: tuple[int, ...], budget: float, *, shared: bool = False, **options: Any
+) -> Case:
+    def call() -> torch.Tensor:
+        x, m = 3 * torch.randn(shape), torch.rand(shape[1] if shared else shape) + 0.5
+        return oc.order_preserving(x.requires_grad_(), m.requires_grad_(), dim=1, **options)
+
+    return Case(name, math.prod(shape), budget, call)
 
 
 def head() -> torch.Tensor:
@@ -26,5 +39,10 @@ CASES = [
     op(16, 1000, 0.35),
     op(4, 4096, 0.41),
     op(2, 50257, 0.94),
+    variant("softplus-100", (256, 100), 0.40, activation="softplus"),
+    variant("shared-m-10", (1024, 10), 0.25, shared=True),
+    variant("shared-m-1000", (16, 1000), 0.37, shared=True),
+    variant("segmentation-21", (2, 21, 256), 0.30),
+    variant("segmentation-150", (2, 150, 64), 0.50),
     Case("head-50257", 2 * 50257, 0.13, head),
 ]
