@@ -5,10 +5,8 @@ from torch import Tensor, nn
 
 from order_calib import checks
 from order_calib.ops.serve_rows import Reading
-from order_calib.ops.serve_scores import serve_scores
+from order_calib.ops.serve_scores import MAX_KNOTS, serve_scores
 from order_calib.reference.weak_order import MASK_LEVEL
-
-MAX_KNOTS = 127
 
 
 class Curves(nn.Module):

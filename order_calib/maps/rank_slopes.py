@@ -39,7 +39,7 @@ class RankSlopes(nn.Module):
         self.register_buffer(
             "knots", torch.zeros(sizes.segments + 1 + sizes.row_ramps, dtype=torch.int64)
         )
-        self.weights = nn.Parameter(torch.zeros(sum(torch.Size(s).numel() for s in sizes.shapes())))
+        self.weights = nn.Parameter(torch.zeros(sizes.weights()))
         own = nn.Parameter(torch.zeros(num_classes, CLASS_WEIGHTS)) if by_class else None
         self.register_parameter("class_weights", own)
 

@@ -79,6 +79,20 @@ class Op(abc.ABC):
         self.registered, self.registered_backward = _register(self)
 
 
+class ServingOp(Op):
+    """An op whose kernel only runs forward. Its gradients are those of its reference."""
+
+    def backward(
+        self,
+        backend: Backend | None,
+        grad: Tensor,
+        saved: Tensors,
+        options: Options,
+        wanted: Sequence[bool],
+    ) -> Gradients:
+        return self.reference_backward(grad, saved, options, wanted)
+
+
 class PassingOp(Op):
     """An op of one input that also hands that input on, to a later op.
 
@@ -117,6 +131,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
     route = _route(inputs)
+    if not (isinstance(route, str) or hasattr(route.kernels, "serve_rows")) and "serve" in op.name:
+        route = _REFERENCE  # INTERIM
     if isinstance(route, str):
         if route == _REFERENCE:
             return op.reference(inputs, options)
@@ -185,7 +201,8 @@ def _backward(
 ) -> Gradients:
     if grad is None:
         return [None] * len(wanted)
-    route = _REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
+    by_reference = torch.is_grad_enabled() or isinstance(op, ServingOp)
+    route = _REFERENCE if by_reference else _route((grad, *saved))
     if not isinstance(route, str):
         return op.backward(route, grad, saved, options, wanted)
     if route == _REFERENCE:

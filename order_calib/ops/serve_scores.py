@@ -1,18 +1,76 @@
 from torch import Tensor
 
 from order_calib import checks
-from order_calib.ops.serve_rows import Reading
+from order_calib.backends import Backend
+from order_calib.ops.dispatch import Options, ServingOp, Tensors, dispatch, fresh
+from order_calib.ops.rows import split_shape
+from order_calib.ops.serve_rows import RESHAPED, Reading, in_type
 from order_calib.reference import curve
+
+# As kMaxPieces in csrc/core/curve.h.
+MAX_KNOTS = 127
 
 
 def serve_scores(
     z: Tensor, knots: Tensor, log_slopes: Tensor, offsets: Tensor, dim: int | None, reading: Reading
 ) -> Tensor:
-    """Runs `maps.Curves`, whose attributes the tensors are, on checked scores."""
+    """Runs `maps.Curves`, whose attributes the tensors are, on checked scores.
+
+    `dim` is the axis of labels, or None if there is one label and no such axis.
+    """
+    checks.check_floats("logits", z)
     checks.check_same_device("the module", log_slopes, "its input", z)
-    z = (z[..., None] if dim is None else z.movedim(dim, -1)).to(checks.result_type(z))
-    z = curve.log_odds(z) if reading.probabilities else z
-    knots, log_slopes, offsets = (t.to(z.dtype) for t in (knots, log_slopes, offsets))
-    out = curve.curve(z, knots, log_slopes, offsets, reading.mask_level)
-    out = out.sigmoid() if reading.as_probabilities else out
-    return (out[..., 0] if dim is None else out.movedim(-1, dim)).contiguous()
+    return dispatch(SERVE_SCORES, (z, knots, log_slopes, offsets), (dim, *reading))[0]
+
+
+class ServeScores(ServingOp):
+    name = "serve_scores"
+    input_schema = "Tensor z, Tensor knots, Tensor log_slopes, Tensor offsets"
+    option_schema = "int? dim, bool probabilities, float mask_level, bool as_probabilities"
+
+    def forward(
+        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+    ) -> Tensors:
+        z, knots, log_slopes, offsets = inputs
+        dim, probabilities, mask_level, as_probabilities = options
+        out = fresh(z, dtype := checks.result_type(z))
+        if backend is None or not z.numel():
+            return (out,)
+        outer, labels, inner = (z.numel(), 1, 1) if dim is None else split_shape(z.shape, dim)
+        pieces = knots.numel() + 1
+        # The kernels trust these sizes, and a caller may have replaced a tensor.
+        if (log_slopes.numel(), offsets.numel()) != (
+            labels * pieces,
+            labels,
+        ) or pieces > MAX_KNOTS + 1:
+            raise ValueError(RESHAPED)
+        backend.launch(
+            "serve_scores",
+            z.device,
+            outer=outer,
+            inner=inner,
+            labels=labels,
+            pieces=pieces,
+            probabilities=probabilities,
+            as_probabilities=as_probabilities,
+            mask_level=mask_level,
+            x=z.contiguous(),
+            knots=in_type(dtype, knots) if pieces > 1 else None,
+            log_slopes=in_type(dtype, log_slopes),
+            offsets=in_type(dtype, offsets),
+            out=out,
+        )
+        return (out,)
+
+    def reference(self, inputs: Tensors, options: Options) -> Tensors:
+        dim, probabilities, mask_level, as_probabilities = options
+        z, knots, log_slopes, offsets = (t.to(checks.result_type(inputs[0])) for t in inputs)
+        z = z[..., None] if dim is None else z.movedim(dim, -1)
+        out = curve.curve(
+            curve.log_odds(z) if probabilities else z, knots, log_slopes, offsets, mask_level
+        )
+        out = out.sigmoid() if as_probabilities else out
+        return ((out[..., 0] if dim is None else out.movedim(-1, dim)).contiguous(),)
+
+
+SERVE_SCORES = ServeScores()

@@ -41,6 +41,9 @@ class Sizes(NamedTuple):
             (gaps,),
         ]
 
+    def weights(self) -> int:
+        return sum(map(math.prod, self.shapes()))
+
 
 class Weights(NamedTuple):
     """A ramp is a value held between two edges. The last two fields may have an axis of folds."""

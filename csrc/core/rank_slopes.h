@@ -1,0 +1,138 @@
+// The slopes of the default calibrator. order_calib/reference/rank_slopes.py is the same in
+// PyTorch, and describes the weights.
+//
+// A `Row` has logit(rank), which is -inf for a mask; own(rank, column, weights), which reads four
+// weights of that rank's class; and any(lanes). Nothing here keeps an array, so a CUDA thread can
+// work out any segment alone.
+#pragma once
+
+#include "core/logarithm.h"
+#include "core/walk.h"
+
+namespace oc {
+
+// Scores of (outer, width, inner) to calibrated logits or probabilities. With a head, inner is 1.
+// `weights` and `class_weights` have the type of `out`, and the second may be absent.
+struct ServeRowsArgs {
+  int64_t outer, inner;
+  int width, head;
+  bool classes_last;
+  int segments, row_ramps, gap_ramps, class_gaps;
+  bool probabilities, as_probabilities;
+  double mask_level;
+  Array x, knots, weights, class_weights, out;
+  OC_FIELDS(outer, inner, width, head, classes_last, segments, row_ramps, gap_ramps, class_gaps,
+            probabilities, as_probabilities, mask_level, x, knots, weights, class_weights, out)
+
+  // The ranks that are sorted.
+  OC_INLINE int ranks() const { return head ? head : width; }
+};
+
+constexpr int kControls = 3;
+constexpr int kClassWeights = kControls + 3;
+
+template <class V, class Row>
+class RankSlopes {
+  using T = Lane<V>;
+  static constexpr T kDeepest = 1e30, kLeastRatio = 1e-12, kWidestLog = 40;
+
+ public:
+  struct Knot {
+    V scaled, held, bent, log;
+  };
+
+  OC_INLINE RankSlopes(const ServeRowsArgs& args, const Row& row)
+      : args_(args), row_(row), top_(row.logit(0)) {
+    const T* const weights = args.weights.as<T>();
+    slope_ = exponential(clamp<T>(weights[0], -kWidestExponent<T>, kWidestExponent<T>));
+    reach_ = magnitude(weights[1]), leak_ = magnitude(weights[2]), bend_ = magnitude(weights[3]);
+    basis_ = weights + 4;
+    const T* const row_edges = basis_ + args.segments * kControls;
+    gap_edges_ = row_edges + 2 * args.row_ramps;
+    const T* const row_weights = gap_edges_ + 2 * args.gap_ramps;
+    gap_weights_ = row_weights + (args.row_ramps + 1) * kControls;
+
+    // A masked knot takes the depth of the last other one.
+    lowest_ = row.logit(rank(args.segments));
+    if (row.any(is_masked(lowest_))) {
+      for (int k = args.segments - 1; k >= 0; --k) {
+        lowest_ = is_masked(lowest_) ? row.logit(rank(k)) : lowest_;
+      }
+    }
+    find_controls(row_edges, row_weights);
+  }
+
+  // Knots from a file may be anything, and must stay inside the row.
+  OC_INLINE int rank(int knot) const { return entry(knot, args_.ranks() - 1); }
+
+  OC_INLINE Knot knot(int k) const {
+    const V depth = top_ - greater(row_.logit(rank(k)), lowest_);
+    // A row of masks alone has no depths.
+    const V scaled = lesser(greater(depth, V{}) * slope_, splat<V>(kDeepest));
+    const V held = scaled < reach_ ? scaled : reach_ + (scaled - reach_) * leak_;
+    const V bent = bend_ ? held * bent_share(held * bend_) : held;
+    return {scaled, held, bent, log_one_plus(bent)};
+  }
+
+  // The slope of segment k, which lies between these knots.
+  OC_INLINE V slope(int k, const Knot& upper, const Knot& lower) const {
+    const T* const basis = basis_ + k * kControls;
+    V log = controls_[0] * basis[0] + controls_[1] * basis[1] + controls_[2] * basis[2];
+    const V middle = (upper.log + lower.log) * T(0.5);
+    for (int i = 0; i < args_.gap_ramps; ++i) {
+      log += clamp(middle, gap_edges_[2 * i], gap_edges_[2 * i + 1]) * gap_weights_[i];
+    }
+    if (k < args_.class_gaps && args_.class_weights.data) {
+      // Each holds the last control's weight, and then those for above, below and the bias.
+      V above[4], below[4];
+      row_.own(k, kControls - 1, above), row_.own(k + 1, kControls - 1, below);
+      const V apart = T(1) + (lower.bent - upper.bent);
+      log += above[1] + below[2] + (above[3] - below[3]) / (apart * apart);
+    }
+
+    V slope = exponential(clamp(log, -kWidestLog, kWidestLog));
+    const V gap = lower.scaled - upper.scaled, held_gap = lower.held - upper.held;
+    if (leak_ != 1) slope *= gap > 0 ? held_gap / gap : splat<V>(1);
+    if (bend_) {
+      const V tangent = T(1) / (T(1) + upper.held * bend_);
+      slope *= tangent * bent_share(held_gap * tangent * bend_);
+    }
+    return lesser(slope * slope_, splat<V>(kLargest<T>));
+  }
+
+ private:
+  OC_INLINE int entry(int i, int most) const {
+    return static_cast<int>(lesser<uint64_t>(args_.knots.template as<int64_t>()[i], most));
+  }
+
+  // log(1 + r) / r
+  static OC_INLINE V bent_share(V r) {
+    const V ratio = clamp(r, kLeastRatio, kLargest<T>);
+    return log_one_plus(ratio) / ratio;
+  }
+
+  OC_INLINE void find_controls(const T* edges, const T* weights) {
+    const int ramps = args_.row_ramps;
+    V first[4] = {};
+    if (args_.class_weights.data) row_.own(0, 0, first);
+    OC_UNROLL
+    for (int c = 0; c < kControls; ++c) controls_[c] = first[c] + weights[ramps * kControls + c];
+    V log{};
+    OC_NO_UNROLL
+    for (int i = 0, last = -1; i < ramps; ++i) {
+      const int k = entry(args_.segments + 1 + i, args_.segments);
+      if (k != last) log = knot(last = k).log;
+      const V ramp = clamp(log, edges[2 * i], edges[2 * i + 1]);
+      OC_UNROLL
+      for (int c = 0; c < kControls; ++c) controls_[c] += ramp * weights[i * kControls + c];
+    }
+  }
+
+  const ServeRowsArgs& args_;
+  const Row& row_;
+  const T *basis_, *gap_edges_, *gap_weights_;
+  T slope_, reach_, leak_, bend_;
+  V top_, lowest_, controls_[kControls];
+};
+
+}  // namespace oc
