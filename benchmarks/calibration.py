@@ -1,8 +1,6 @@
-"""How well `oc.fit` calibrates each file in a folder of real classifier outputs."""
+"""A folder of real classifier outputs, and the paper's experiments on it."""
 
 import dataclasses
-import importlib.util
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +16,8 @@ from order_calib.cli import data
 from order_calib.fitting.methods import METHODS
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "logits"
-SEEDS = (0, 1, 2)
-FEW_ROWS = 200
+# NLLs clip probabilities here, as the paper does, so that an exact zero leaves a finite figure.
+LEAST_PROBABILITY = 1e-15
 PAPERS_FILE, CURVES_FILE = "cifar10_densenet40", "cifar100_resnet50"
 
 
@@ -47,7 +45,11 @@ class Outputs:
         changed = (out.argmax(1) != before) | (
             (out if probabilities else out.softmax(1)).argmax(1) != before
         )
-        figures = {name: round(getattr(total, name)(), 6) for name in ("nll", "ece", "accuracy")}
+        figures = {name: round(getattr(total, name)(), 6) for name in ("brier", "ece", "accuracy")}
+        p = (out.double() if probabilities else out.double().softmax(1)).gather(
+            1, self.test.labels.long()[:, None]
+        )
+        figures["nll"] = round(float(-p.clamp(min=LEAST_PROBABILITY).log().mean()), 6)
         return figures | {"changed": int(changed.sum())}
 
     def run(self, rows: int | None = None, seed: int = 0, **options: Any) -> Record:
@@ -64,40 +66,6 @@ def files(folder: Path, name: str = "*") -> Iterator[Outputs]:
         yield Outputs(path.stem, splits["val"], splits["test"])
 
 
-def _probmetrics(outputs: Outputs) -> Record:
-    from probmetrics.calibrators.orderpreserving import IntraOrderPreservingCalibrator
-    from probmetrics.distributions import CategoricalLogits
-
-    torch.manual_seed(0)
-    theirs, start = IntraOrderPreservingCalibrator(), time.perf_counter()
-    theirs.fit_torch(CategoricalLogits(outputs.val.scores), outputs.val.labels.long())
-    seconds = round(time.perf_counter() - start, 2)
-    out = theirs.predict_proba_torch(CategoricalLogits(outputs.test.scores)).get_logits()
-    return outputs.score(out) | {"seconds": seconds}
-
-
-def quality(device: torch.device, logits: Path) -> Iterator[Record]:
-    for outputs in files(logits):
-        record = {"file": outputs.name, "shape": list(outputs.val.scores.shape)}
-        record["probabilities"] = outputs.val.probabilities
-        if not outputs.val.probabilities:
-            record["raw"] = outputs.score(outputs.test.scores)
-            if importlib.util.find_spec("probmetrics"):
-                record["probmetrics"] = _probmetrics(outputs)
-        record |= {
-            method: outputs.run(method=method) for method in ("temperature", "diag", "oi", "op")
-        }
-        record["auto"] = [outputs.run(seed=seed) for seed in SEEDS]
-        record["few_rows"] = [
-            {
-                method: outputs.run(FEW_ROWS, seed, method=method)
-                for method in ("temperature", "auto")
-            }
-            for seed in SEEDS
-        ]
-        yield record
-
-
 def paper(device: torch.device, logits: Path) -> Iterator[Record]:
     """Every method under the paper's protocol and metrics, with no fall-back to temperature."""
     for outputs in files(logits, PAPERS_FILE):
@@ -107,11 +75,9 @@ def paper(device: torch.device, logits: Path) -> Iterator[Record]:
             if method != "raw":
                 calibrator = outputs.fit(method=method, protocol="paper", guard=False)[0]
                 out, settings = calibrator(x), calibrator.report.settings
-            clipped = out.double().softmax(1).clamp(min=1e-15)
             yield outputs.score(out) | {
                 "method": method,
                 "settings": settings,
-                "nll": oc.metrics.nll(clipped, labels, probabilities=True),
                 "brier": oc.metrics.brier(out, labels) / x.shape[1],
                 "classwise_ece": oc.metrics.classwise_ece(out, labels, bins=14) * x.shape[1],
             }
@@ -145,53 +111,6 @@ PAPER = {
     "oi": (0.23097, 1.03),
     "op": (0.22798, 1.08),
 }
-
-
-def quality_table(records: list[Record]) -> str:
-    def cell(scores: Record | None) -> str:
-        return f"{scores['nll']:.4f} ({scores['ece']:.1%})" if scores else "–"
-
-    names = ("raw", "temperature", "probmetrics", "diag", "oi", "op")
-    rows = [
-        [
-            f"{r['file']}, {tables.shape(r['shape'])}",
-            *(cell(r.get(name)) for name in names),
-            f"**{cell(r['auto'][0])}**",
-            f"{r['auto'][0]['seconds']:.1f} / "
-            + (f"{r['probmetrics']['seconds']:.1f}" if "probmetrics" in r else "–"),
-        ]
-        for r in records
-    ]
-    files = [r for r in records if not r["probabilities"]] or records
-    summary = []
-    for seed in range(len(files[0]["auto"])):
-        full = [r["auto"][seed]["nll"] / r["temperature"]["nll"] for r in files]
-        few = [
-            r["few_rows"][seed]["auto"]["nll"] / r["few_rows"][seed]["temperature"]["nll"]
-            for r in files
-        ]
-        changed = sum(
-            r["auto"][seed]["changed"] + r["few_rows"][seed]["auto"]["changed"] for r in records
-        )
-        figures = [
-            f"{f(ratios):.4f}" for ratios in (full, few) for f in (statistics.geometric_mean, max)
-        ]
-        summary.append([seed, *figures, changed])
-    return (
-        tables.markdown(["File", *names, "auto", "Seconds, auto / probmetrics"], rows)
-        + f"\n\nThe NLL of `auto` over temperature's, on the {len(files)} files of logits:\n\n"
-        + tables.markdown(
-            [
-                "Seed",
-                "Geometric mean",
-                "Worst file",
-                "Mean at 200 rows",
-                "Worst at 200 rows",
-                "Predictions changed",
-            ],
-            summary,
-        )
-    )
 
 
 def paper_table(records: list[Record]) -> str:

@@ -1,5 +1,6 @@
 """Heads at language-model widths, and a fitted calibrator."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, forward, race
 from benchmarks.rows import lean_formula
 from order_calib import backends
+
+_FITTED_ROWS = {10: 5000, 100: 5000, 1000: 20000, 50257: 2000}
+_SERVED_ROWS = (1, 32, 1000)
 
 
 def synthetic(
@@ -51,15 +55,27 @@ def heads(device: torch.device, logits: Path) -> Iterator[Record]:
 
 
 def calibrator(device: torch.device, logits: Path) -> Iterator[Record]:
-    x, labels = synthetic(25000, 1000)
-    fitted, threads = oc.fit(x, labels).to(device), torch.get_num_threads()
-    torch.set_num_threads(1)
-    for rows in (1, 32, 256, 1024, 10000):
-        batch = x[:rows].to(device)
-        assert torch.equal(fitted(batch).argmax(1), batch.argmax(1))
-        times = race({"ours": forward(fitted, batch)}, device)
-        yield {"rows": rows, "weights": fitted.report.weights, "forward": times}
-    torch.set_num_threads(threads)
+    """The default fit's `predict_proba`, on each instruction set that has vectors of its own."""
+    kernels = [
+        b
+        for b in backends.available()
+        if b.device_type == device.type and b.name not in ("cpu", "reference")
+    ]
+    for width, fitted_rows in _FITTED_ROWS.items():
+        x, labels = synthetic(fitted_rows, width)
+        fitted = oc.fit(x, labels).to(device)
+        for backend, rows in itertools.product(kernels or backends.available()[:1], _SERVED_ROWS):
+            batch, temperature = x[:rows].to(device), fitted.report.temperature
+            with backends.use(backends.REFERENCE):
+                expected = fitted.predict_proba(batch)
+            calls = {
+                "ours": lambda fitted=fitted, batch=batch: fitted.predict_proba(batch),
+                "softmax": lambda batch=batch, t=temperature: torch.softmax(batch / t, -1),
+            }
+            with backends.use(backend):
+                check("the calibrator", calls["ours"](), expected)
+                times = race(calls, device)
+            yield {"width": width, "rows": rows, "backend": backend.name, "forward": times}
 
 
 def heads_table(records: list[Record]) -> str:
@@ -85,12 +101,11 @@ def heads_table(records: list[Record]) -> str:
 
 
 def calibrator_table(records: list[Record]) -> str:
-    return tables.markdown(
-        ["Rows a call", *(str(r["rows"]) for r in records)],
-        [
-            [
-                "µs a row",
-                *(f"{r['forward']['ours']['seconds'] / r['rows'] * 1e6:.1f}" for r in records),
-            ]
-        ],
-    )
+    cells: dict[tuple[int, str], list[str]] = {}
+    for r in records:
+        cell = (
+            f"{1 / tables.ratio(r['forward'], 'softmax'):.1f} ({tables.time(r['forward']['ours'])})"
+        )
+        cells.setdefault((r["width"], f"`{r['backend']}`"), []).append(cell)
+    header = ["Classes", "Backend", *(f"{rows} row{'s' * (rows > 1)}" for rows in _SERVED_ROWS)]
+    return tables.markdown(header, [[*key, *row] for key, row in cells.items()])

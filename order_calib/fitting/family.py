@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from order_calib import checks
 from order_calib.fitting.cross_validation import Candidate, Outcome, Part, Trained, cross_validate
 from order_calib.fitting.folds import Folds
+from order_calib.fitting.start import Start
 from order_calib.fitting.summary import EXACT_RANKS, Summary
 from order_calib.nn.diagonal import Temperature
 from order_calib.nn.layers import Hidden
@@ -31,18 +32,6 @@ class Settings:
     progress: bool | None
 
 
-class StandIn(NamedTuple):
-    """Labels do fall on the stand-in score, so the default map levels off before it gets there."""
-
-    reach: float  # the depth from which it does
-    depth: float
-
-    @property
-    def slope(self) -> float:
-        """From `reach` on. The stand-in then costs one more nat."""
-        return 1 / self.depth
-
-
 @dataclasses.dataclass(frozen=True)
 class Problem:
     summary: Summary
@@ -53,7 +42,7 @@ class Problem:
     # A map that takes -65504 for the mask level is given the logits times this.
     shrinkage: float
     weights: Tensor  # see `Folds`
-    stand_in: StandIn | None
+    start: Start  # for the families that adapt
     settings: Settings
     generator: torch.Generator
 
@@ -83,6 +72,7 @@ class Family:
     """
 
     learns: ClassVar[bool] = True  # more than the temperature
+    adapts: ClassVar[bool] = False  # its start to zeros, stand-ins and heavy tails
     keeps_order: ClassVar[bool] = True
     needs_whole_rows: ClassVar[bool] = False
     most_classes: ClassVar[int] = checks.MAX_CLASSES

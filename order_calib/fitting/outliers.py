@@ -4,11 +4,11 @@ Its loss is thousands of times any other's, so it alone would set the temperatur
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 
 from order_calib.fitting.collect import row_name
-from order_calib.fitting.family import StandIn
 from order_calib.fitting.summary import Summary
 from order_calib.labelled import UNKNOWN
 
@@ -20,9 +20,14 @@ _REACH = 3
 _FEWEST_LABELS, _NAMED = 20, 5
 
 
+class StandIn(NamedTuple):
+    reach: float  # the depth from which the default map levels off
+    depth: float
+
+
 def without_outliers(summary: Summary) -> tuple[Summary, StandIn | None, list[str]]:
     """The other rows, where the stand-in lies, and a note that names the rows left out."""
-    depths, label_depths, _ = summary.choices()
+    depths, label_depths, _ = summary.choices(summary.weights)
     leads = depths[:, 1][(depths[:, 1] > 0) & depths[:, 1].isfinite()]
     if len(label_depths) < _FEWEST_LABELS or not len(leads):
         return summary, None, []

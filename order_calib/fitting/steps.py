@@ -14,6 +14,7 @@ from order_calib.fitting.family import Family, Problem, View
 from order_calib.fitting.folds import Folds
 from order_calib.fitting.options import Options
 from order_calib.fitting.outliers import without_outliers
+from order_calib.fitting.start import Choices, Start, with_bend, with_zeros_near
 from order_calib.fitting.summary import Summary, kept_ranks, multiplicities
 from order_calib.fitting.temperature import fit_temperature
 from order_calib.independence import Examples, design_effect, find_examples
@@ -50,10 +51,6 @@ def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
         summary, stand_in, left_out = without_outliers(summary)
         notes += left_out
 
-    width = 2 if options.multilabel else shape.num_classes
-    slope, warning, hopeful = fit_temperature(
-        *summary.choices(), multiplicities(kept_ranks(width, options.head), width)
-    )
     examples = find_examples(summary.traits, collected.grouped_by)
     weights = _as_independent_rows(summary, examples)
     if examples.joined_by:
@@ -61,19 +58,31 @@ def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
             f"Rows belong together by {' and '.join(examples.joined_by)}, and count for "
             f"{float(weights.sum()):.0f} independent ones. Folds and errors go by example."
         )
+    width = 2 if options.multilabel else shape.num_classes
+    choices = Choices(
+        *summary.choices(weights), multiplicities(kept_ranks(width, options.head), width)
+    )
+    slope, warning, hopeful = fit_temperature(*choices)
+    kind, start = options.family(shape.num_classes), Start(slope)
+    if kind.adapts:
+        if stand_in:  # which then costs one nat more than a label at its reach
+            start = Start(slope, stand_in.reach, min(1 / (stand_in.depth * slope), 1))
+        start = with_zeros_near(start, choices) if options.probabilities else start
+        start = with_bend(start, choices) if hopeful and width > 2 else start
     generator = torch.Generator().manual_seed(options.seed)
+    lone_scores = shape.binary or options.multilabel
     problem = Problem(
         summary,
         shape.num_classes,
-        shape.binary or options.multilabel,
+        lone_scores,
         slope,
         2.0**-doublings,
         weights.float(),
-        stand_in,
+        start,
         options,
         generator,
     )
-    family = options.family(shape.num_classes)(problem)
+    family = kind(problem)
     report = Report(
         options.method,
         "temperature",
@@ -85,12 +94,12 @@ def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
 
     fitted, count = family.plain(), _fold_count(options, shape.num_classes)
     if not (family.learns and hopeful):
-        report = _graded(report, problem, family.view, family.view.scaled(1))
+        report = _graded(report, problem, family.view, family.viewed(family.start()))
     elif weights.sum() < _ROWS_A_FOLD * count * (1 - 1e-6) or examples.total < 2:
         notes.append(
             f"Too few rows for {count} folds of {_ROWS_A_FOLD}, so this is temperature scaling."
         )
-        report = _graded(report, problem, family.view, family.view.scaled(1))
+        report = _graded(report, problem, family.view, family.viewed(family.start()))
     else:
         fitted, report = _cross_validated(
             family, Folds(examples, weights, min(count, examples.total), generator), report, options

@@ -124,11 +124,11 @@ class Summary:
     def multilabel(self) -> bool:
         return self.labels.ndim == 2
 
-    def choices(self) -> tuple[Tensor, Tensor, Tensor]:
+    def choices(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Depths, label depths and weights. Each known label of a multi-label row is a choice."""
         if not self.multilabel:
-            return self.depths, self.label_depths, self.weights
+            return self.depths, self.label_depths, weights
         known = self.labels != UNKNOWN
-        z, weights = self.whole[known], self.weights[:, None].expand_as(known)[known]
+        z, weights = self.whole[known], weights[:, None].expand_as(known)[known]
         against = torch.where(self.labels[known] == 1, -z, z)
         return functional.pad(z.abs()[:, None], (1, 0)), against.clamp(min=0), weights

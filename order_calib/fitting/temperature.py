@@ -23,7 +23,7 @@ class Fitted(NamedTuple):
 
 
 def fit_temperature(
-    depths: Tensor, label_depths: Tensor, weights: Tensor, counts: Tensor, guess: float = 0
+    depths: Tensor, label_depths: Tensor, weights: Tensor, counts: Tensor
 ) -> Fitted:
     """`counts` is how many classes each column of `depths` stands for. A mask is infinite."""
     weights = weights / weights.sum()
@@ -55,12 +55,8 @@ def fit_temperature(
             floor, f"{cause}, so the calibrator is almost uniform. Check the labels.", not all_wrong
         )
 
-    problem, margin = None, 0.0
-    if not (guess and target):
-        margin = float(
-            torch.where(depths > 0, depths, math.inf).amin(1).nan_to_num(posinf=0).double()
-            @ weights
-        )
+    leads = torch.where(depths > 0, depths, math.inf).amin(1).nan_to_num(posinf=0)
+    problem, margin = None, float(leads.double() @ weights)
     if target == 0:
         target = margin / (len(depths) + 2)
         problem = (
@@ -71,7 +67,7 @@ def fit_temperature(
         problem = "Every row is wrong, so only a temperature was fitted. Check the labels."
 
     # Newton's method on the logarithm of the mean depth, inside a bracket.
-    low, high, slope = floor, math.inf, max(floor, guess or 1 / margin)
+    low, high, slope = floor, math.inf, max(floor, 1 / margin)
     for _ in range(_MAX_STEPS):
         mean, variance = moments(slope)
         low, high = (slope, high) if mean > target else (low, slope)

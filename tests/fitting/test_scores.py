@@ -123,3 +123,14 @@ def test_logits_between_0_and_1_fit_when_they_are_called_logits():
     torch.testing.assert_close(
         calibrator.predict_proba(z), (8 * z - 5).sigmoid(), atol=0.05, rtol=0
     )
+
+
+@pytest.mark.parametrize("rows", [30, 600])
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_an_exact_zero_with_no_label_on_it_is_not_impossible(width, rows):
+    truth = (3 * torch.randn(rows, max(width, 2))).softmax(1)
+    p = truth.round(decimals=1)
+    labels = p.multinomial(1)[:, 0]
+    calibrator = oc.fit(p[:, -width:], labels, probabilities=True)
+    at_zeros = calibrator.predict_proba(p[:, -width:])[p[:, -width:] == 0]
+    assert 1e-6 < at_zeros.median() < 0.05

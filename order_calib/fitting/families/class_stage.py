@@ -35,7 +35,7 @@ _TOLERANCE, _QUICK_TOLERANCE = 1e-4, 2e-3
 class Stage(Family):
     keeps_order, needs_whole_rows, ever_bolder = False, True, True
     view: WholeRows
-    start_name = "first stage"
+    adapts, start_name = True, "first stage"
     priors: ClassVar[Sequence[tuple[float, float, float]]] = _PRIORS
     tolerance = _TOLERANCE
 

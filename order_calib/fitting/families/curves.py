@@ -43,39 +43,54 @@ _LARGE_GAIN = 0.1
 
 
 class _Curves(Family):
+    """They are fitted on the scores as the start holds them, and are then stretched back."""
+
+    adapts = True
     view: LoneScores
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.view = LoneScores.of(problem)
-        self.num_labels = self.view.scores.shape[1]
+        self.view, self.start_name = LoneScores.of(problem), problem.start.name
+        scores = self.view.scores
+        self.held = dataclasses.replace(
+            self.view, scores=problem.start.held(scores.abs()).copysign(scores)
+        )
+        self.num_labels = scores.shape[1]
+
+    def start(self) -> Tensor:
+        return self.held.scores * self.problem.start.slope
 
     def plain(self) -> nn.Module:
-        slopes = self.view.scores.new_full((self.num_labels, 1), self.problem.slope)
-        return self._levelled(slopes[0, :0], slopes, torch.zeros_like(slopes[:, 0]))
+        slopes = self.view.scores.new_full((self.num_labels, 1), self.problem.start.slope).double()
+        return self._stretched(slopes[0, :0], slopes, torch.zeros_like(slopes[:, 0]))
 
-    def _levelled(self, knots: Tensor, slopes: Tensor, offsets: Tensor) -> Curves:
-        if not (self.learns and (stand_in := self.problem.stand_in)):
+    def _stretched(self, knots: Tensor, slopes: Tensor, offsets: Tensor) -> Curves:
+        _, reach, leak, *_ = self.problem.start
+        if leak == 1:
             return _map(knots, slopes, offsets)
-        ends = knots.new_tensor([-stand_in.reach, stand_in.reach]).float().to(knots.dtype)
-        more = torch.cat([knots, ends]).unique()
+        more = torch.cat([knots, knots.new_tensor([-reach, reach])]).unique()
         starts = functional.pad(more, (1, 0), value=-math.inf)
-        slopes = _spread(slopes, knots, more)
-        far = (starts < ends[0]) | (starts >= ends[1])
-        return _map(more, torch.where(far, slopes.clamp(max=stand_in.slope), slopes), offsets)
+        slopes = _spread(slopes, knots, more) * torch.where(
+            (starts < -reach) | (starts >= reach), leak, 1.0
+        )
+        return _map(
+            torch.maximum(more.abs(), reach + (more.abs() - reach) / leak).copysign(more),
+            slopes,
+            offsets,
+        )
 
 
 class Straight(_Curves):
     """One temperature for every label."""
 
-    learns = False
+    learns = adapts = False
 
 
 class SignKept(_Curves):
     moves_zero: ClassVar[bool] = False
 
     def fit(self, folds: Folds) -> Outcome:
-        self.pieces = Pieces(self.view, folds)
+        self.pieces = Pieces(self.held, folds)
         return super().fit(folds)
 
     def candidates(self) -> Iterable[Candidate]:
@@ -162,7 +177,7 @@ class SignKept(_Curves):
     def _blended(self, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
         rest = max(1 - sum(part.share for part in parts), 0.0)
         slopes = self.pieces.places.new_full(
-            (self.num_labels, len(self.pieces.places)), self.problem.slope * round(rest, 9)
+            (self.num_labels, len(self.pieces.places)), self.problem.start.slope * round(rest, 9)
         )
         offsets = torch.zeros_like(slopes[:, 0])
         for part in parts:
@@ -172,7 +187,7 @@ class SignKept(_Curves):
         return slopes, offsets
 
     def build(self, parts: Sequence[Part]) -> nn.Module:
-        return self._levelled(self.pieces.knots, *self._blended(parts))
+        return self._stretched(self.pieces.knots, *self._blended(parts))
 
 
 class ZeroMoved(SignKept):

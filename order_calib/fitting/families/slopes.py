@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from order_calib.fitting.bend import Bend, fit_bend
-from order_calib.fitting.cross_validation import Candidate, Outcome, Part, Trained
+from order_calib.fitting.cross_validation import Candidate, Part, Trained
 from order_calib.fitting.family import Family, Problem
 from order_calib.fitting.folds import Folds
 from order_calib.fitting.minimise import minimise, with_gradient
@@ -47,6 +46,9 @@ class Prior(NamedTuple):
 
 INVARIANT = Prior(constant=0.2, trend=0.07, kink=0.04, gap_depth=0.25, together=1.0)
 BY_CLASS = Prior(0.3, 0.14, 0.15, 0.35, 0.9, first_class=0.2, beside_gap=0.22, bias=1.2)
+# Folds with few wrong rows cannot tell a bold fit from a lucky one. So a prior is only as far from
+# INVARIANT as the start's whole loss is toward this.
+_NATS_TO_JUDGE = 150
 # The deviations for a class are those at 10 classes, and fall with this power of their number.
 _CLASS_POWER = 0.2
 
@@ -62,6 +64,7 @@ _STEPS, _TOLERANCE = 60, 2e-4
 
 class Both(Family):
     priors: ClassVar[dict[str, Prior]] = {"oi": INVARIANT, "op": BY_CLASS}
+    adapts = True
     view: Segments
 
     def __init__(self, problem: Problem) -> None:
@@ -75,11 +78,7 @@ class Both(Family):
             columns = torch.cat([columns, columns[-1:]])
         self.ranks, self.depths = ranks[columns], self.view.depths[:, columns]
         self.segments = len(columns) - 1
-        self.bend = Bend(problem.slope, 0.0)
-
-    def fit_start(self) -> None:
-        self.bend = fit_bend(self.view, self.problem)
-        self.start_name = "compressed" if self.bend.bend else "temperature"
+        self.start_name = problem.start.name
         self._look()
 
     def _look(self) -> None:
@@ -113,15 +112,12 @@ class Both(Family):
         )
         self.sizes = Sizes(count, len(self.ramp_knots), len(_GAP_EDGES) - 1, class_gaps)
         self.seen = see(like, rows[classes], self.ramp_knots, self.blank)
-        self.start_slopes = self.seen.secants * (self.bend.slope / self.problem.slope)
+        self.start_slopes = self.seen.secants * (self.problem.start.slope / self.problem.slope)
 
     def _scalars(self) -> Tensor:
         """The first fields of `Weights`."""
-        (slope, bend), stand_in = self.bend, self.problem.stand_in
-        reach, leak = (
-            (stand_in.reach * slope, min(stand_in.slope / slope, 1)) if stand_in else (0, 1)
-        )
-        return self.depths.new_tensor([math.log(slope), reach, leak, bend])
+        slope, reach, leak, bend, _ = self.problem.start
+        return self.depths.new_tensor([math.log(slope), reach * slope, leak, bend])
 
     def start(self) -> Tensor:
         return torch.zeros_like(self.start_slopes)
@@ -136,7 +132,21 @@ class Both(Family):
         )
 
     def candidates(self) -> Iterable[Candidate]:
-        return [Candidate(name, prior, {}) for name, prior in self.priors.items()]
+        nats = float(self.view.losses(self.viewed(self.start())) @ self.problem.weights)
+        boldness = min(nats / _NATS_TO_JUDGE, 1)
+        return [
+            Candidate(
+                name,
+                Prior(
+                    *(
+                        timid + boldness * (bold - timid)
+                        for timid, bold in zip(INVARIANT, prior, strict=True)
+                    )
+                ),
+                {},
+            )
+            for name, prior in self.priors.items()
+        ]
 
     def _logs(self, shared: Tensor, class_weights: Tensor, rows: Tensor | slice) -> Tensor:
         own = class_weights if class_weights.numel() else None
@@ -259,7 +269,8 @@ class Both(Family):
 
     def plain(self) -> nn.Module:
         """Temperature scaling in strict order needs one segment. A bend or a leak needs all."""
-        ranks = self.ranks if self.bend.bend or self.problem.stand_in else self.ranks[:2]
+        start = self.problem.start
+        ranks = self.ranks if start.bend or start.leak < 1 else self.ranks[:2]
         sizes = Sizes(len(ranks) - 1, 0, 0, 0)
         scalars = self._scalars()
         weights = Weights(*scalars, *map(scalars.new_zeros, sizes.shapes()[len(scalars) :]))
@@ -271,10 +282,6 @@ class Both(Family):
         )
         width, head = self.problem.num_classes, self.problem.head
         return built(lambda: RankSlopes(width, head, sizes, own is not None), tensors)
-
-    def fit(self, folds: Folds) -> Outcome:
-        self.fit_start()
-        return super().fit(folds)
 
 
 class Invariant(Both):
