@@ -58,8 +58,8 @@ def quality(device: torch.device, logits: Path) -> Iterator[Record]:
             for seed in SEEDS
         ]
         if importlib.util.find_spec("probmetrics"):
-            # "logistic" is structured matrix scaling, or quadratic scaling for two classes.
-            record |= {"peer": _run_peer("oi", outputs), "sms": _run_peer("logistic", outputs)}
+            sms = "sms" if val.scores.shape[1] > 2 else "quadratic-scaling"
+            record |= {"peer": _run_peer("oi", outputs), "sms": _run_peer(sms, outputs)}
         if val.scores.shape[1] == 2 and not val.probabilities:
             one_score = oc.fit(val.scores.diff()[:, 0], val.labels)(test.scores.diff()[:, 0])
             record["one_score"] = round(oc.metrics.nll(one_score, test.labels), 6)

@@ -13,6 +13,7 @@ from torch import Tensor
 from order_calib.independence.traits import Traits, scrambled
 
 _PROBES, _FEWEST_PROBES, _NEIGHBOURS = 96, 12, 96
+_DISTANCES_AT_ONCE = 2**20
 # A clump ends where the next row is this many times further away, by a gap that is this unlikely
 # among rows that are spread evenly over up to so many dimensions.
 _LEAST_JUMP, _CHANCE, _MOST_DIMENSIONS = 1.5, 1 / 200, 4
@@ -30,9 +31,11 @@ def originals(traits: Traits) -> Tensor:
     if period := _period(traits):
         return originals(traits.at(rows[:period]))[rows % period]
 
-    bits = traits.point.view(torch.int32).long()
+    bits = traits.point.view(torch.int32)
     codes = scrambled(torch.arange(1, bits.shape[1] + 1, device="cpu"))
-    keys = (bits * codes).sum(1) + scrambled(-1 - traits.label)
+    keys = scrambled(-1 - traits.label)
+    for column, code in zip(bits.T, codes, strict=True):
+        keys += column.long() * code
     _, cell, counts = keys.unique(return_inverse=True, return_counts=True)
     first = torch.full_like(counts, len(rows)).scatter_reduce(0, cell, rows, "amin")
     points, labels = traits.point[first].double(), traits.label[first]
@@ -64,8 +67,15 @@ def _clump_radius(points: Tensor, labels: Tensor, counts: Tensor, probes: Tensor
     """How far apart copies lie, or None if there are none. The points are distinct rows."""
     if len(points) < _FEWEST_PROBES:
         return None
-    rough = torch.addmm(points.square().sum(1), points[probes], points.T, alpha=-2)
-    nearest = rough.topk(min(_NEIGHBOURS, len(points)), largest=False, sorted=False).indices
+    squares, count = points.square().sum(1), min(_NEIGHBOURS, len(points))
+    nearest = torch.cat(
+        [
+            torch.addmm(squares, points[some], points.T, alpha=-2)
+            .topk(count, largest=False)
+            .indices
+            for some in probes.split(max(1, _DISTANCES_AT_ONCE // len(points)))
+        ]
+    )
     distances, order = (points[nearest] - points[probes, None]).norm(dim=2).sort(stable=True)
     nearest = nearest.gather(1, order)[:, :-1]
 

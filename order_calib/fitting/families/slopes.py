@@ -49,6 +49,8 @@ BY_CLASS = Prior(0.3, 0.14, 0.15, 0.35, 0.9, first_class=0.2, beside_gap=0.22, b
 # Folds with few wrong rows cannot tell a bold fit from a lucky one. So a prior is only as far from
 # INVARIANT as the start's whole loss is toward this.
 _NATS_TO_JUDGE = 150
+# If the classes' weights come out far larger than their prior, a wider prior is tried too.
+_FAR_LARGER, _MOST_ENLARGED = 1.35, 2.5
 # The deviations for a class are those at 10 classes, and fall with this power of their number.
 _CLASS_POWER = 0.2
 
@@ -78,7 +80,7 @@ class Both(Family):
             columns = torch.cat([columns, columns[-1:]])
         self.ranks, self.depths = ranks[columns], self.view.depths[:, columns]
         self.segments = len(columns) - 1
-        self.start_name = problem.start.name
+        self.start_name, self._class_size = problem.start.name, 0.0
         self._look()
 
     def _look(self) -> None:
@@ -134,19 +136,18 @@ class Both(Family):
     def candidates(self) -> Iterable[Candidate]:
         nats = float(self.view.losses(self.viewed(self.start())) @ self.problem.weights)
         boldness = min(nats / _NATS_TO_JUDGE, 1)
-        return [
-            Candidate(
-                name,
-                Prior(
-                    *(
-                        timid + boldness * (bold - timid)
-                        for timid, bold in zip(INVARIANT, prior, strict=True)
-                    )
-                ),
-                {},
-            )
-            for name, prior in self.priors.items()
-        ]
+        for name, bold in self.priors.items():
+            prior = Prior(*(a + boldness * (b - a) for a, b in zip(INVARIANT, bold, strict=True)))
+            yield Candidate(name, prior, {})
+            if prior.bias and self._class_size > _FAR_LARGER:
+                size = min(self._class_size, _MOST_ENLARGED)
+                yield Candidate(
+                    name,
+                    prior._replace(
+                        first_class=size * prior.first_class, beside_gap=size * prior.beside_gap
+                    ),
+                    {},
+                )
 
     def _logs(self, shared: Tensor, class_weights: Tensor, rows: Tensor | slice) -> Tensor:
         own = class_weights if class_weights.numel() else None
@@ -250,6 +251,13 @@ class Both(Family):
             _STEPS,
             _TOLERANCE,
         )
+        if recipe.bias:
+            # MacKay's update of the prior's variance. It falls short, so it scales the deviation.
+            sizes, told = (
+                t[..., len(root) :].unflatten(-1, deviations.shape)[..., :-1]
+                for t in (found.parameters, curvature)
+            )
+            self._class_size = float(sizes.square().mean(0).sum() / (told / (1 + told)).sum())
         return Trained(list(zip(*model(found.parameters), strict=True)), found.converged)
 
     def predict(self, model: tuple[Tensor, Tensor], rows: Tensor) -> Tensor:
