@@ -8,6 +8,7 @@
 #include "core/network.h"
 #include "cuda/group.cuh"
 #include "cuda/merge.cuh"
+#include "cuda/top.cuh"
 #include "cuda/tuning.cuh"
 
 namespace oc::cuda {
@@ -119,13 +120,23 @@ __global__ void __launch_bounds__(kWideThreads)
   }
 }
 
+// Where the rounds leave their entries, in turn.
+template <class T>
+struct Rounds {
+  Rounds(Arena& scratch, const TopArgs& args) {
+    const int segments = count_segments(args.width, args.k);
+    const int64_t entries = segments > 1 ? args.rows * segments * args.k : 0;
+    to = scratch.take<Entry<T>>(entries), spare = scratch.take<Entry<T>>(entries);
+  }
+
+  Entry<T>*to, *spare;
+};
+
 template <class T>
 size_t run(const TopArgs& args, const Launch& launch) {
   if (args.k > kMaxHead) throw std::length_error("order_calib: the head is too long");
-  const int first_round = count_segments(args.width, args.k);
   Arena arena(launch.scratch);
-  Entry<T>* to = arena.take<Entry<T>>(first_round > 1 ? args.rows * first_round * args.k : 0);
-  Entry<T>* spare = arena.take<Entry<T>>(first_round > 1 ? args.rows * first_round * args.k : 0);
+  auto [to, spare] = Rounds<T>(arena, args);
   if (arena.used() > launch.scratch_bytes) return arena.used();
 
   const Entry<T>* from = nullptr;
@@ -140,6 +151,11 @@ size_t run(const TopArgs& args, const Launch& launch) {
 }
 
 }  // namespace
+
+size_t top_scratch(const TopArgs& args) {
+  return args.x.dtype == DType::kFloat64 ? shared_bytes<Rounds<double>>(args)
+                                         : shared_bytes<Rounds<float>>(args);
+}
 
 size_t run_top(const TopArgs& args, const Launch& launch) {
   return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);

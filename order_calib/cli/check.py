@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 import order_calib as oc
 from order_calib import backends
+from order_calib.maps.curves import Curves
+from order_calib.maps.rank_slopes import RankSlopes
+from order_calib.reference.rank_slopes import Sizes
 
 # One width for each design of the row kernels.
 _WIDTHS = (2, 3, 10, 100, 1000, 4096, 5000)
@@ -43,6 +46,12 @@ class _Conditioned(nn.Module):
         return self.monotonic(x, x.detach().round()[..., None])
 
 
+def _calibrator(width: int, head: int | None) -> nn.Module:
+    slopes = RankSlopes(width, head, Sizes(3, 2, 2, 2), by_class=True)
+    slopes.knots.copy_(torch.tensor([0, 1, 2, 5, 1, 3]))
+    return oc.Calibrator(slopes, width, -1, False, False).requires_grad_(False)
+
+
 def _cases() -> Iterator[tuple[str, nn.Module, int]]:
     for width in _WIDTHS:
         fused = functools.partial(oc.order_preserving, activation="softplus")
@@ -60,16 +69,23 @@ def _cases() -> Iterator[tuple[str, nn.Module, int]]:
     for hidden in [(8,), (50, 50), (64, 64)]:
         yield f"integrate, hidden {hidden}", _Integral(hidden), 10
         yield f"monotonic, hidden {hidden}", _Conditioned(hidden), 10
+    for width, head in [(10, None), (1000, None), (20000, 8)]:
+        yield f"calibrator, {width} classes", _calibrator(width, head), width
+    curves = oc.Calibrator(Curves(10, 1), 10, -1, False, False, multilabel=True)
+    yield "calibrator of labels", curves.requires_grad_(False), 10
 
 
 def _results(
     module: nn.Module, x: Tensor, grad: Tensor, backend: backends.Backend, dtype: torch.dtype
 ) -> list[Tensor]:
-    x = x.to(backend.device_type, dtype).requires_grad_()
+    # A calibrator's kernels serve only calls that need no gradient.
+    trains = not isinstance(module, oc.Calibrator)
+    x = x.to(backend.device_type, dtype).requires_grad_(trains)
     module.to(x)
     with backends.use(backend):
         out = module(x)
-        gradients = torch.autograd.grad(out, [x, *module.parameters()], grad.to(x))
+        sources = [x, *module.parameters()]
+        gradients = torch.autograd.grad(out, sources, grad.to(x)) if trains else ()
     return [t.detach().cpu().double() for t in (out, *gradients)]
 
 

@@ -131,8 +131,6 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
     route = _route(inputs)
-    if not (isinstance(route, str) or hasattr(route.kernels, "serve_rows")) and "serve" in op.name:
-        route = _REFERENCE  # INTERIM
     if isinstance(route, str):
         if route == _REFERENCE:
             return op.reference(inputs, options)

@@ -12,6 +12,8 @@ from order_calib.reference import serving
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes
 
 RESHAPED = "The calibrator's tensors no longer have the shapes that it was built with."
+# The widest row that a CUDA block sorts. Past it a fit takes a head, unless the row is float64.
+_BLOCK_BYTES = 16384
 
 
 class Reading(NamedTuple):
@@ -82,6 +84,8 @@ class ServeRows(ServingOp):
             or not class_gaps < (head or width) <= width
         ):
             raise ValueError(RESHAPED)
+        if not (head or backend.name.startswith("cpu")) and width * dtype.itemsize > _BLOCK_BYTES:
+            return self.reference(inputs, options)
         backend.launch(
             "serve_rows",
             x.device,

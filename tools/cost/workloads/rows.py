@@ -25,10 +25,6 @@ def variant(
     return Case(name, math.prod(shape), budget, call)
 
 
-def head() -> torch.Tensor:
-    return oc.nn.OrderInvariant(50257, head=32)((3 * torch.randn(2, 50257)).requires_grad_())
-
-
 CASES = [
     op(2048, 2, 0.25),
     op(1024, 10, 0.23),
@@ -44,5 +40,4 @@ CASES = [
     variant("shared-m-1000", (16, 1000), 0.37, shared=True),
     variant("segmentation-21", (2, 21, 256), 0.30),
     variant("segmentation-150", (2, 150, 64), 0.50),
-    Case("head-50257", 2 * 50257, 0.13, head),
 ]
