@@ -1,4 +1,4 @@
-"""Heads at language-model widths, and a fitted calibrator."""
+"""A fitted calibrator."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,9 +9,7 @@ from torch import Tensor
 
 import order_calib as oc
 from benchmarks import tables
-from benchmarks.measure import Record, both_ways, check, forward, race
-from benchmarks.rows import lean_formula
-from order_calib import backends
+from benchmarks.measure import Record, forward, race
 
 _FITTED_ROWS = {10: 5000, 100: 5000, 1000: 20000, 50257: 2000}
 _SERVED_ROWS = (1, 32, 1000)
@@ -38,22 +36,6 @@ def synthetic(
     return x, labels.clamp_(max=width - 1)
 
 
-def heads(device: torch.device, logits: Path) -> Iterator[Record]:
-    torch.manual_seed(0)
-    for shape in [(64, 50257), (16, 262144)]:
-        module = oc.nn.OrderInvariant(shape[1], head=32).to(device)
-        module.net[-1].reset_parameters()
-        x, m, grad = 3 * torch.randn(3, *shape, device=device)
-        ours = both_ways(module, [x], grad, list(module.parameters()))
-        with backends.use(backends.REFERENCE):
-            expected = ours()
-        for actual, wanted in zip(ours(), expected, strict=True):
-            check("the head", actual, wanted)
-        serving = {"ours": forward(module, x), "softmax": lambda x=x: x.softmax(-1)}
-        training = {"ours": ours, "eager": both_ways(lean_formula, [x, m], grad)}
-        yield {"shape": shape, "forward": race(serving, device, 21), "both": race(training, device)}
-
-
 def calibrator(device: torch.device, logits: Path) -> Iterator[Record]:
     """The default fit's `predict_proba`, on each instruction set that has vectors of its own."""
     kernels = [
@@ -76,28 +58,6 @@ def calibrator(device: torch.device, logits: Path) -> Iterator[Record]:
                 check("the calibrator", calls["ours"](), expected)
                 times = race(calls, device)
             yield {"width": width, "rows": rows, "backend": backend.name, "forward": times}
-
-
-def heads_table(records: list[Record]) -> str:
-    return tables.markdown(
-        [
-            "Shape",
-            "Forward",
-            "As a multiple of softmax's time",
-            "Forward and backward",
-            "Full sort, eager",
-        ],
-        [
-            [
-                tables.shape(r["shape"]),
-                tables.time(r["forward"]["ours"]),
-                f"{1 / tables.ratio(r['forward'], 'softmax'):.2f}",
-                tables.time(r["both"]["ours"]),
-                tables.times(r["both"], "eager"),
-            ]
-            for r in records
-        ],
-    )
 
 
 def calibrator_table(records: list[Record]) -> str:

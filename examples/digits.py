@@ -1,5 +1,7 @@
 """scikit-learn's bundled digits (Alpaydin and Kaynak, UCI), and a small network for them."""
 
+from collections.abc import Iterator
+
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
@@ -7,6 +9,8 @@ from torch import Tensor, nn
 import order_calib as oc
 
 Split = tuple[Tensor, Tensor]
+# Long enough to be over-confident.
+EPOCHS, BATCH, RATE = 60, 100, 0.01
 
 
 def splits() -> tuple[Split, Split, Split]:
@@ -27,16 +31,20 @@ def network(seed: int = 0) -> nn.Module:
     return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def train(model: nn.Module, rows: Split, epochs: int = 60) -> nn.Module:
-    """Trains for long enough to be over-confident."""
+def batches(rows: Split) -> Iterator[Split]:
     pixels, labels = rows
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
     generator = torch.Generator().manual_seed(0)
-    for _ in range(epochs):
-        for batch in torch.randperm(len(labels), generator=generator).split(100):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(model(pixels[batch]), labels[batch]).backward()
-            optimiser.step()
+    for _ in range(EPOCHS):
+        for batch in torch.randperm(len(labels), generator=generator).split(BATCH):
+            yield pixels[batch], labels[batch]
+
+
+def train(model: nn.Module, rows: Split) -> nn.Module:
+    optimiser = torch.optim.Adam(model.parameters(), RATE)
+    for pixels, labels in batches(rows):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(pixels), labels).backward()
+        optimiser.step()
     return model.eval().requires_grad_(False)
 
 

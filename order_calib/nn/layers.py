@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from order_calib import checks
-from order_calib.precision import without_autocast
+from order_calib.precision import may_autocast, without_autocast
 
 Hidden = int | Sequence[int]
 
@@ -29,14 +29,16 @@ class Dense(nn.Linear):
     """A linear layer that computes in the type of its input, whatever its own type or autocast."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight: Tensor = self.weight
-        bias: Tensor = self.bias
-        dtype = input.dtype
-        checks.check_same_device("the module", weight, "its input", input)
-        if weight.dtype != dtype or bias.dtype != dtype:
-            weight, bias = weight.to(dtype), bias.to(dtype)
-        with without_autocast(input):
+        weight, bias, dtype = self.weight, self.bias, input.dtype
+        if (
+            weight.device == input.device
+            and weight.dtype == bias.dtype == dtype
+            and not may_autocast(input)
+        ):
             return functional.linear(input, weight, bias)
+        checks.check_same_device("the module", weight, "its input", input)
+        with without_autocast(input):
+            return functional.linear(input, weight.to(dtype), bias.to(dtype))
 
 
 def mlp(

@@ -37,8 +37,11 @@ class Features(PassingOp):
             out = fresh(x, checks.result_type(x))
             _launch(backend, x, ranks, out=out)
             return (out,)
-        out = x.new_empty((*x.shape[:-1], ranks), dtype=checks.result_type(x))
-        order = fresh(out, order_type(ranks) if ranks == x.shape[-1] else torch.int64)
+        if ranks == x.shape[-1]:
+            out, order = fresh(x, checks.result_type(x)), fresh(x, order_type(ranks))
+        else:
+            order = x.new_empty((*x.shape[:-1], ranks), dtype=torch.int64)
+            out = fresh(order, checks.result_type(x))
         _launch(backend, x, ranks, order=order, out=out)
         return out, order
 
