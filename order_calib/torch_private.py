@@ -27,6 +27,32 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_global_hooks() -> bool:
+    hooks = nn.modules.module
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
+
+
+def is_bare(module: nn.Module, kind: type) -> bool:
+    """Whether calling `module` would run `kind.forward` and, but for global hooks, nothing else."""
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor | None, Tensor | None]:
+    """Those that are parameters, without the microsecond that each attribute takes."""
+    return layer._parameters.get("weight"), layer._parameters.get("bias")
+
+
 def own_buffers(module: nn.Module) -> Iterable[Tensor | None]:
     """`module.buffers(recurse=False)`, without its microseconds."""
     return module._buffers.values()

@@ -4,10 +4,11 @@ import itertools
 import operator
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from order_calib import checks
+from order_calib import checks, torch_private
 from order_calib.precision import may_autocast, without_autocast
 
 Hidden = int | Sequence[int]
@@ -29,16 +30,9 @@ class Dense(nn.Linear):
     """A linear layer that computes in the type of its input, whatever its own type or autocast."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, dtype = self.weight, self.bias, input.dtype
-        if (
-            weight.device == input.device
-            and weight.dtype == bias.dtype == dtype
-            and not may_autocast(input)
-        ):
-            return functional.linear(input, weight, bias)
-        checks.check_same_device("the module", weight, "its input", input)
+        checks.check_same_device("the module", self.weight, "its input", input)
         with without_autocast(input):
-            return functional.linear(input, weight.to(dtype), bias.to(dtype))
+            return functional.linear(input, self.weight.to(input.dtype), self.bias.to(input.dtype))
 
 
 def mlp(
@@ -58,3 +52,34 @@ def mlp(
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
     return nn.Sequential(*layers, last)
+
+
+def run_mlp(net: nn.Module, x: Tensor) -> Tensor:
+    """`net(x)`, with less Python and with ReLU in place, wherever nothing is watching."""
+    is_bare = torch_private.is_bare
+    if (
+        torch.compiler.is_compiling()
+        or x.ndim != 2  # for other shapes a layer returns a view, which is slow to change
+        or may_autocast(x)
+        or torch_private.dispatch_modes()
+        or torch_private.has_global_hooks()
+        or not (isinstance(net, nn.Sequential) and is_bare(net, nn.Sequential))
+    ):
+        return net(x)
+    kind, is_ours = (x.dtype, x.device), False
+    for layer in net:
+        if is_ours and is_bare(layer, nn.ReLU):
+            x, is_ours = x.relu_(), False
+            continue
+        weight, bias = torch_private.weight_and_bias(layer)
+        if (
+            weight is not None
+            and bias is not None
+            and is_bare(layer, Dense)
+            and (weight.dtype, weight.device) == kind == (bias.dtype, bias.device)
+        ):
+            x, is_ours = functional.linear(x, weight, bias), True
+        else:
+            x, is_ours = layer(x), False
+            kind = x.dtype, x.device
+    return x
