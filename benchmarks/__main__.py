@@ -12,7 +12,7 @@ import torch
 
 import order_calib as oc
 from benchmarks import calibration, sections
-from benchmarks.measure import Record
+from benchmarks.measure import Record, unsteady
 from order_calib.cli.check import versions
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -74,6 +74,8 @@ def main() -> None:
             write(results, path)
         table = known[name].table(records) if records else f"No files in {args.logits}."
         print(f"\n{name}\n\n{table}", flush=True)
+        if noisy := unsteady(records):
+            print(f"\nNot steady: {', '.join(noisy)}.", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ ROUNDS = 11
 # A race is steady when every call's interquartile range is at most this share of its median.
 STEADY_SPREAD = 0.1
 _ATTEMPTS = 4
+# Past this, which a table shows as ±10 %, a timing is not quoted in the README.
+QUOTABLE_SPREAD = 0.2
 # Each contender's turn in a round lasts at least this long.
 _TURN_SECONDS = 0.03
 
@@ -49,8 +51,19 @@ def _summary(times: Sequence[float]) -> Record:
     return {"seconds": float(f"{median:.4g}"), "spread": round((high - low) / median, 3)}
 
 
-def worst_spread(timings: Record) -> float:
+def _worst_spread(timings: Record) -> float:
     return max(timing["spread"] for timing in timings.values())
+
+
+def unsteady(records: Sequence[Record]) -> list[str]:
+    """The contenders whose timings in these records spread too widely to quote."""
+    races = [value for record in records for value in record.values() if isinstance(value, dict)]
+    return [
+        name
+        for timings in races
+        for name, timing in timings.items()
+        if isinstance(timing, dict) and timing.get("spread", 0) > QUOTABLE_SPREAD
+    ]
 
 
 def race(calls: Mapping[str, Call], device: torch.device, rounds: int = ROUNDS) -> Record:
@@ -70,11 +83,11 @@ def race(calls: Mapping[str, Call], device: torch.device, rounds: int = ROUNDS) 
             call()  # the caches and the heap are now as this call leaves them
             samples[name].append(_seconds(call, repeats[name], device))
         attempts.append({name: _summary(times) for name, times in samples.items()})
-        if worst_spread(attempts[-1]) <= STEADY_SPREAD:
+        if _worst_spread(attempts[-1]) <= STEADY_SPREAD:
             break
     return {
         name: timing | {"peak_bytes": peak_bytes(calls[name], device)}
-        for name, timing in min(attempts, key=worst_spread).items()
+        for name, timing in min(attempts, key=_worst_spread).items()
     }
 
 

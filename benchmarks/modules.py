@@ -11,7 +11,6 @@ from torch.nn import functional
 import order_calib as oc
 from benchmarks import tables
 from benchmarks.measure import Call, Record, both_ways, check, compiled, forward, race
-from benchmarks.rows import lean_formula
 from order_calib import backends
 from order_calib.reference.modules import UNIT_SLOPE
 
@@ -27,6 +26,7 @@ class LeanModule(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.sees_sorted = isinstance(module, oc.nn.OrderInvariant)
+        self.head = module.head
         self.net = nn.Sequential(
             *(
                 nn.Linear(layer.in_features, layer.out_features, device=layer.weight.device)
@@ -38,10 +38,15 @@ class LeanModule(nn.Module):
         self.net.load_state_dict(module.net.state_dict())
 
     def forward(self, x: Tensor) -> Tensor:
-        y, indices = x.sort(descending=True)
+        y, indices = x.topk(self.head) if self.head else x.sort(descending=True)
         slopes = functional.softplus(self.net(y if self.sees_sorted else x) + UNIT_SLOPE)
-        steps = torch.cat([y[:, :1], y.diff() * slopes[:, :-1]], 1)
-        return torch.empty_like(x).scatter_(1, indices, steps.cumsum(1))
+        heights = torch.cat([y[:, :1], y.diff() * slopes[:, :-1]], 1).cumsum(1)
+        if not self.head:
+            return torch.empty_like(x).scatter_(1, indices, heights)
+        slope = slopes[:, -1:]
+        return torch.addcmul(heights[:, -1:] - y[:, -1:] * slope, x, slope).scatter_(
+            1, indices, heights
+        )
 
 
 def _random(family: type, width: int, device: torch.device, head: int | None = None) -> nn.Module:
@@ -135,14 +140,12 @@ def training_step_table(records: list[Record]) -> str:
 def heads(device: torch.device, logits: Path) -> Iterator[Record]:
     for shape in [(64, 50257), (16, 262144)]:
         module = _random(oc.nn.OrderInvariant, shape[1], device, head=32)
-        x, m, grad = 3 * torch.randn(3, *shape, device=device)
-        ours = both_ways(module, [x], grad, list(module.parameters()))
-        with backends.use(backends.REFERENCE):
-            expected = ours()
-        for actual, wanted in zip(ours(), expected, strict=True):
-            check("the head", actual, wanted)
+        lean, (x, grad) = LeanModule(module), 3 * torch.randn(2, *shape, device=device)
+        contenders = {"ours": module, "eager": lean}
+        training = {n: both_ways(f, [x], grad, list(f.parameters())) for n, f in contenders.items()}
+        for actual, wanted in zip(training["ours"](), training["eager"](), strict=True):
+            check("the head", actual, wanted, 1e-2)
         serving = {"ours": forward(module, x), "softmax": lambda x=x: x.softmax(-1)}
-        training = {"ours": ours, "eager": both_ways(lean_formula, [x, m], grad)}
         yield {"shape": shape, "forward": race(serving, device, 21), "both": race(training, device)}
 
 
@@ -153,7 +156,7 @@ def heads_table(records: list[Record]) -> str:
             "Forward",
             "As a multiple of softmax's time",
             "Forward and backward",
-            "Full sort, eager",
+            "eager",
         ],
         [
             [

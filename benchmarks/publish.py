@@ -5,25 +5,38 @@ import re
 from pathlib import Path
 
 import order_calib as oc
-from benchmarks import calibration, sections
-from benchmarks.measure import Record
+from benchmarks import pictures, sections, tables
+from benchmarks.measure import Record, unsteady
 
 ROOT = Path(__file__).resolve().parents[1]
 IMAGES = ROOT / "docs" / "images"
+# The sections whose timings the README quotes.
+QUOTED = ("headline", "modules", "calibrator", "integration")
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
+def machine(results: dict[str, Record]) -> str:
+    line = (
+        "Measured on {date}: {cpu}, `{backend}`. torch {torch}, "
+        "NumPy {numpy}, UMNN {umnn}, zuko {zuko}, probmetrics {probmetrics}."
+    )
+    return "\n\n".join(dict.fromkeys(line.format(**s["machine"]) for s in results.values()))
+
+
+def overview(results: dict[str, Record]) -> str:
+    """The op and the modules by width, each against the better of eager and compiled PyTorch."""
+    found: dict[str, dict[str, str]] = {}
+    shapes = [tables.shape(r["shape"]) for r in results["headline"]["records"]]
+    for r in results["headline"]["records"] + results["modules"]["records"]:
+        row = found.setdefault(r.get("op") or r["module"], {})
+        row[tables.shape(r["shape"])] = tables.times(r["both"], "eager", "compiled")
+    rows = [[f"`{name}`", *(row.get(s, "–") for s in shapes)] for name, row in found.items()]
+    return tables.markdown(["Rows × classes", *shapes], rows)
+
+
 def table(name: str, results: dict[str, Record]) -> str:
-    if name == "machine":
-        # One section sets its own thread count, so the headline's stands for all.
-        threads = {"threads": results["headline"]["machine"]["threads"]}
-        line = (
-            "Measured on {date}: {cpu}, {threads} threads, `{backend}`. torch {torch}, "
-            "NumPy {numpy}, UMNN {umnn}, zuko {zuko}, probmetrics {probmetrics}."
-        )
-        return "\n\n".join(
-            dict.fromkeys(line.format(**s["machine"] | threads) for s in results.values())
-        )
+    if across_sections := {"machine": machine, "overview": overview}.get(name):
+        return across_sections(results)
     return sections.find()[name].table(results[name]["records"])
 
 
@@ -41,7 +54,7 @@ def plot_speed(results: dict[str, Record]) -> None:
     lines = {
         "eager": "Eager PyTorch",
         "compiled": "torch.compile",
-        "numpy.argsort": "numpy.argsort alone (1 thread)",
+        "numpy.argsort": "numpy.argsort alone",
         "ours": "order_calib",
         "copy": "A copy of the same bytes",
     }
@@ -60,7 +73,7 @@ def plot_speed(results: dict[str, Record]) -> None:
     axes.set(
         xlabel="Classes",
         ylabel="ns a logit (lower is better)",
-        title="Forward and backward on the CPU",
+        title="Forward and backward on one CPU thread",
     )
     axes.yaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -93,23 +106,18 @@ def plot_curves(results: dict[str, Record]) -> None:
     figure.savefig(IMAGES / "curves.png")
 
 
-def plot_examples() -> None:
-    """The pictures of docs/metrics.md, which need the real logits."""
-    for outputs in calibration.files(calibration.FOLDER, calibration.CURVES_FILE):
-        calibrator, x = outputs.fit(method="diag")[0], outputs.test.scores
-        oc.plots.reliability(x, calibrator(x), outputs.test.labels).savefig(
-            IMAGES / "reliability.png"
-        )
-        oc.plots.diagonal(calibrator).savefig(IMAGES / "diagonal.png")
-
-
 def main() -> None:
     results = json.loads((ROOT / "benchmarks" / "results" / "cpu.json").read_text())
+    if noisy := [name for name in QUOTED if unsteady(results[name]["records"])]:
+        raise SystemExit(
+            "The README's figures need steady timings. On a quiet machine, run "
+            f"`python -m benchmarks {' '.join(noisy)}`."
+        )
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
     plot_speed(results)
     plot_curves(results)
-    plot_examples()
+    pictures.main()
 
 
 if __name__ == "__main__":

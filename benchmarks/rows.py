@@ -120,6 +120,9 @@ def run(case: Case, device: torch.device, x: Tensor | None = None) -> Record:
     training["copy"] = functools.partial(torch.empty_like(source).copy_, source)
     if device.type == "cpu":
         training["numpy.argsort"] = functools.partial(np.argsort, x.float().numpy(), dim)
+        for backend in backends.available() if case.group == "headline" else []:
+            if backend.name == "cpu-avx2":
+                training["avx2"] = backends.use(backend)(training["ours"])
     return dataclasses.asdict(case) | {
         "forward": race(serving, device),
         "both": race(training, device),
@@ -174,8 +177,16 @@ def sweep_table(records: list[Record]) -> str:
 
 
 def headline_table(records: list[Record]) -> str:
-    mean = statistics.geometric_mean(tables.ratio(r["both"], "eager", "compiled") for r in records)
-    return f"{sweep_table(records)}\n\nGeometric mean against the faster baseline: {mean:.1f}×."
+    def against_the_best(kernels: str) -> list[str]:
+        races = [r["both"] | {"ours": r["both"][kernels]} for r in records]
+        ratios = [tables.ratio(each, "eager", "compiled") for each in races]
+        return [f"{ratio:.1f}×" for ratio in (*ratios, statistics.geometric_mean(ratios))]
+
+    titles = {"ours": "Default kernels", "avx2": "AVX2 kernels"}
+    rows = [[titles[key], *against_the_best(key)] for key in records[0]["both"] if key in titles]
+    header = ["Against the faster baseline", *map(case_name, records), "Geometric mean"]
+    summary = tables.markdown(header, rows)
+    return f"{sweep_table(records)}\n\n{summary}"
 
 
 def scaling_table(records: list[Record]) -> str:

@@ -174,10 +174,10 @@ size_t run_network(const Args& args, const Launch& launch, int nodes) {
   const int64_t work = args.count * nodes * Layers(args).count / kProductsAnElement;
   return with_network_types(args, [&](auto number, auto activation) {
     using T = decltype(number);
-    const Crew<Worker<T, decltype(activation)>, Args> crew(
+    const Workers<Worker<T, decltype(activation)>, Args> workers(
         args, launch, ceil_div<int64_t>(args.count, kPoints<T>), work);
-    if (!crew.lacks_scratch()) crew.run_and_sum(args.grad_parameters.data);
-    return crew.scratch_bytes();
+    if (!workers.lacks_scratch()) workers.run_and_sum(args.grad_parameters.data);
+    return workers.scratch_bytes();
   });
 }
 

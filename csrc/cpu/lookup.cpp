@@ -168,12 +168,12 @@ class Worker {
 
 template <class T>
 size_t run(const LookupArgs& args, const Launch& launch) {
-  const Crew<Worker<T>, LookupArgs> crew(args, launch, ceil_div<int64_t>(args.count(), kRun),
-                                         args.count() / kLightWork);
-  if (crew.lacks_scratch()) return crew.scratch_bytes();
+  const Workers<Worker<T>, LookupArgs> workers(args, launch, ceil_div<int64_t>(args.count(), kRun),
+                                               args.count() / kLightWork);
+  if (workers.lacks_scratch()) return workers.scratch_bytes();
   expect_writes(args.out.data, args.count() * element_size(args.out.dtype));
-  crew.run_and_sum(args.grad_table.data);
-  return crew.scratch_bytes();
+  workers.run_and_sum(args.grad_table.data);
+  return workers.scratch_bytes();
 }
 
 }  // namespace

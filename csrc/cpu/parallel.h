@@ -52,9 +52,9 @@ void share_out(int workers, int64_t tasks, Shares kind, Work work) {
 // The workers of one launch, each with its own part of the scratch. Worker(arena, args) must take
 // its buffers without touching them, because it is also run to measure them.
 template <class Worker, class Args>
-class Crew {
+class Workers {
  public:
-  Crew(const Args& args, const Launch& launch, int64_t tasks, int64_t elements)
+  Workers(const Args& args, const Launch& launch, int64_t tasks, int64_t elements)
       : args_(args), launch_(launch), tasks_(tasks), size_(count_workers(launch, tasks, elements)) {
     Arena measure(nullptr);
     Worker(measure, args);

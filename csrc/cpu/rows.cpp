@@ -193,14 +193,14 @@ class Worker {
 template <class L>
 size_t run(const RowArgs& args, const Launch& launch) {
   const int64_t elements = args.rows() * args.width;
-  const Crew<Worker<L>, RowArgs> crew(args, launch, ceil_div<int64_t>(args.rows(), L::kRows),
-                                      elements);
-  if (crew.lacks_scratch()) return crew.scratch_bytes();
+  const Workers<Worker<L>, RowArgs> workers(args, launch, ceil_div<int64_t>(args.rows(), L::kRows),
+                                            elements);
+  if (workers.lacks_scratch()) return workers.scratch_bytes();
   expect_writes(args.out.data, elements * element_size(args.out.dtype));
   if (args.sorts()) expect_writes(args.order.data, elements * element_size(args.order.dtype));
   if (!args.shared_m) expect_writes(args.grad_m.data, elements * element_size(args.grad_m.dtype));
-  crew.run_and_sum(args.sums_grad_m());
-  return crew.scratch_bytes();
+  workers.run_and_sum(args.sums_grad_m());
+  return workers.scratch_bytes();
 }
 
 template <class T>

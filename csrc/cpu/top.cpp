@@ -95,11 +95,11 @@ class Selector {
 
 template <class T>
 size_t run(const TopArgs& args, const Launch& launch) {
-  const Crew<Selector<T>, TopArgs> crew(args, launch, args.rows,
-                                        args.rows * args.width / kLightWork);
-  if (crew.lacks_scratch()) return crew.scratch_bytes();
-  crew.run();
-  return crew.scratch_bytes();
+  const Workers<Selector<T>, TopArgs> workers(args, launch, args.rows,
+                                              args.rows * args.width / kLightWork);
+  if (workers.lacks_scratch()) return workers.scratch_bytes();
+  workers.run();
+  return workers.scratch_bytes();
 }
 
 }  // namespace

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from order_calib import checks
 from order_calib.nn.layers import hidden_widths, mlp
-from order_calib.nn.sorted_map import restore_masks, without_masks
 from order_calib.precision import without_autocast
+from order_calib.reference.modules import restore_masks, without_masks
 from order_calib.reference.weak_order import MASK_LEVEL
 
 MAX_MEMBERS = 20

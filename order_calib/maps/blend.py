@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from order_calib import checks
 from order_calib.nn.diagonal import FrozenDiagonal, TableMap
-from order_calib.nn.sorted_map import UNIT_SLOPE, SortedMap, without_masks
+from order_calib.nn.sorted_map import SortedMap
 from order_calib.precision import without_autocast
+from order_calib.reference.modules import UNIT_SLOPE, without_masks
 
 
 class RankNetwork(nn.Module):

@@ -7,9 +7,6 @@ from order_calib.ops.map_head import map_head
 from order_calib.ops.map_rows import map_rows
 from order_calib.ops.sort import sort
 from order_calib.ops.top import top
-from order_calib.reference.modules import UNIT_SLOPE, restore_masks, without_masks
-
-__all__ = ["UNIT_SLOPE", "SortedMap", "restore_masks", "useful_head", "without_masks"]
 
 
 def useful_head(head: int | None, num_classes: int) -> int | None:
