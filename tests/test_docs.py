@@ -61,10 +61,12 @@ def test_the_demo_beats_temperature_and_keeps_the_predictions():
     assert re.search(r"^Changed predictions +0 +0$", printed, re.MULTILINE)
 
 
-def test_every_family_trains_end_to_end():
-    accuracies = re.findall(r"([\d.]+)%$", example("end_to_end.py"), re.MULTILINE)
-    assert len(accuracies) == 10
-    assert min(map(float, accuracies)) > 70
+def test_the_recipe_needs_no_later_fit_and_the_naive_way_does_harm():
+    found = re.findall(r"^(.+?) +([\d.]+) +[\d.]+% +[\d.]+%$", example("end_to_end.py"), re.M)
+    nll = {name: float(value) for name, value in found}
+    recipes = [value for name, value in nll.items() if name.endswith("∘g")]
+    assert len(recipes) == 4 and max(recipes) <= 1.03 * nll["g, then oc.fit"]
+    assert nll["f∘g on the same rows"] > nll["g"]
 
 
 def test_the_benchmark_refuses_a_wrong_contender(monkeypatch):

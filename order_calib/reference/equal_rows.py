@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from order_calib.reference.repair import _bit_cast
+from order_calib.reference.repair import bit_cast
 
 # Odd, with well mixed bits: 2⁶⁴ over the golden ratio, as a signed number.
 _HASH_FACTOR = -0x61C8864680B583EB
@@ -19,7 +19,7 @@ def equal_rows(x: Tensor) -> Tensor:
     own = torch.arange(rows.shape[0], device=rows.device)
     if torch.onnx.is_in_onnx_export():  # the exporter has no bit cast
         return own.view(x.shape[:-1])
-    words = _bit_cast(rows.flatten(), torch.int32).view(
+    words = bit_cast(rows.flatten(), torch.int32).view(
         rows.shape[0], rows.shape[1] * x.itemsize // 4
     )
     hashes = (words * own.new_full(words.shape[1:], _HASH_FACTOR).cumprod(0)).sum(1)

@@ -9,7 +9,7 @@ _KEY_TYPES = {torch.float32: (torch.int32, 23), torch.float64: (torch.int64, 52)
 _VMAP_CAN_VIEW = torch.__version__ >= "2.13"
 
 
-def _bit_cast(t: Tensor, dtype: torch.dtype) -> Tensor:
+def bit_cast(t: Tensor, dtype: torch.dtype) -> Tensor:
     batched = torch_private.in_func_transform() and not _VMAP_CAN_VIEW
     return torch.view_copy(t, dtype) if batched or torch.jit.is_tracing() else t.view(dtype)
 
@@ -25,10 +25,10 @@ def repair(heights: Tensor, distinct: Tensor) -> Tensor:
     largest = torch.iinfo(key_type).max
     infinity = largest - 2 * denormals
 
-    size = (_bit_cast(heights.abs(), key_type) - denormals).clamp(0, infinity)
+    size = (bit_cast(heights.abs(), key_type) - denormals).clamp(0, infinity)
     keys = torch.where(heights < 0, -size, size)
     rungs = distinct.cumsum(-1, dtype=key_type) - 1
     keys = torch.where(distinct, keys + rungs, largest).cummin(-1).values - rungs
 
-    repaired = _bit_cast(keys.abs().clamp(max=infinity) + denormals, heights.dtype)
+    repaired = bit_cast(keys.abs().clamp(max=infinity) + denormals, heights.dtype)
     return torch.where(keys == 0, 0.0, torch.where(keys < 0, -repaired, repaired))
