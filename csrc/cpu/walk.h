@@ -25,6 +25,7 @@ OC_INLINE V repair(V height, V last, Bits<V> distinct) {
 
 // The walks take several vectors at a time, and finish each stage for all of them before the next.
 // One vector's chain of stages is too long for the processor to overlap with many others.
+constexpr int kWalkVectors = walk_vectors(kVectorBytes);
 
 // Whether steps between these logits have finite gaps, and nothing here spoils a row. A sum is
 // below infinity only if each of its terms is.
