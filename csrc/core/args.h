@@ -130,8 +130,6 @@ struct TailArgs {
   int64_t rows;
   int width, k;
   Array x, indices, heights, slope, edge, grad, out, grad_heights, grad_slope, grad_edge;
-  OC_FIELDS(rows, width, k, x, indices, heights, slope, edge, grad, out, grad_heights, grad_slope,
-            grad_edge)
 };
 
 // Maps (outer, width, inner) logits through a table. `top` is each row's maximum. See core/table.h.

@@ -142,8 +142,8 @@ class Heads {
 template <class Worker>
 size_t run(const ServeRowsArgs& args, const Launch& launch, int rows_a_task, int lightness = 1) {
   const int64_t rows = args.outer * args.inner, elements = rows * args.width;
-  const Crew<Worker, ServeRowsArgs> workers(args, launch, ceil_div<int64_t>(rows, rows_a_task),
-                                            elements / lightness);
+  const Workers<Worker, ServeRowsArgs> workers(args, launch, ceil_div<int64_t>(rows, rows_a_task),
+                                               elements / lightness);
   if (workers.lacks_scratch()) return workers.scratch_bytes();
   expect_writes(args.out.data, elements * element_size(args.out.dtype));
   workers.run();

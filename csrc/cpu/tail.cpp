@@ -1,7 +1,6 @@
 // Writes a row from its head's heights and its tail's slope, and the gradient of that.
 #include "core/tail.h"
 
-#include "core/entry.h"
 #include "cpu/dense.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
@@ -67,7 +66,5 @@ size_t run_tail(const TailArgs& args, const Launch& launch) {
   args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
   return 0;
 }
-
-OC_KERNEL(tail, TailArgs, run_tail);
 
 }  // namespace oc::OC_TARGET

@@ -2,7 +2,6 @@
 // takes a tile of one row.
 #include "core/tail.h"
 
-#include "core/entry.h"
 #include "core/half.h"
 #include "cuda/group.cuh"
 #include "cuda/tuning.cuh"
@@ -107,7 +106,5 @@ size_t run(const TailArgs& args, const Launch& launch) {
 size_t run_tail(const TailArgs& args, const Launch& launch) {
   return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
 }
-
-OC_KERNEL(tail, TailArgs, run_tail);
 
 }  // namespace oc::cuda

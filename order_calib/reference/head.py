@@ -25,7 +25,11 @@ def top(x: Tensor, k: int) -> Tensor:
 
 
 def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor, edge: Tensor) -> Tensor:
-    """The twin of `ops.tail.tail`."""
+    """Writes rows whose heads have `heights`, and continues each from its `edge` with one slope.
+
+    The edge is the head's last logit, in the type of the heights. Its gradient largely cancels
+    against theirs, which must not happen in a half type.
+    """
     x, base = x.to(heights.dtype), heights[..., -1:]
     largest = torch.finfo(x.dtype).max
 

@@ -8,7 +8,7 @@ import torch
 
 import order_calib as oc
 from order_calib import backends
-from order_calib.ops.tail import tail
+from order_calib.ops.map_head import map_head
 from order_calib.ops.top import top
 from tests.samples import (
     DTYPES,
@@ -87,26 +87,24 @@ def test_strict_in_the_head_and_weak_in_the_tail(backend, k, family):
 
 def test_the_tail_continues_from_the_heads_last_point(backend):
     x = torch.tensor([1.0, 5, 3, 3, -1e9, -math.inf])
-    f = tail(x, top(x, 2), torch.tensor([0.0, -1]), torch.tensor([2.0]), x[2:3])
-    assert f.tolist() == [-5, 0, -1, -1, -1e9, -math.inf]
+    f = map_head(x, torch.tensor([0.5, 2]), top(x, 2), softplus=False, zero_top=False)
+    assert f.tolist() == [0, 5, 4, 4, -1e9, -math.inf]
 
 
 def test_tail_derivatives(backend):
-    x, heights, slope = (
-        torch.rand(2, n, dtype=torch.float64, requires_grad=True) for n in (7, 3, 1)
-    )
+    x, m = (torch.rand(2, n, dtype=torch.float64, requires_grad=True) for n in (7, 3))
     indices = top(x, 3)
 
-    def function(x, heights, slope):
-        return tail(x, indices, heights, slope, x.gather(1, indices[:, -1:]))
+    def function(x, m):
+        return map_head(x, m, indices, softplus=True, zero_top=False)
 
-    assert torch.autograd.gradcheck(function, (x, heights, slope), check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(function, (x, heights, slope))
+    assert torch.autograd.gradcheck(function, (x, m), check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, (x, m))
 
 
 def test_indices_out_of_range_stay_inside_the_row(native):
-    x = torch.randn(2, 5)
-    f = tail(x, torch.tensor([[0, 2**40], [-1, 1]]), torch.zeros(2, 2), *torch.ones(2, 2, 1))
+    x, indices = torch.randn(2, 5), torch.tensor([[0, 2**40], [-1, 1]])
+    f = map_head(x, torch.ones(2, 2), indices, softplus=False, zero_top=False)
     assert f.isfinite().all()
 
 

@@ -7,7 +7,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import order_calib as oc
-import order_calib.ops.tail
 from tests.pytorch.subjects import SUBJECTS, sample
 from tests.samples import assert_strict_order, hard_rows, module_gradients, shaken
 
@@ -110,7 +109,6 @@ CALLS = {
         False,
     ),
     "top": lambda: (torch.rand(3, 5), 2),
-    "tail": lambda: (*leaves((3, 5)), order(3, 2), *leaves((3, 2), (3, 1), (3, 1))),
     "lookup": lambda: (*leaves((3, 5), (6, 2)), 1, 0, -2),
     "integrate": lambda: (*leaves(4, 4, 10, (4, 3)), 8, False, 3, 0),
 }
