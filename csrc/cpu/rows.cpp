@@ -94,7 +94,9 @@ class Worker {
       slabs_.reverse(m_);
     } else {
       slabs_.read(args_.m, m_ + kRows);
-      memcpy(m_, m_ + args_.width * kRows, kRows * sizeof(T));
+      T* const offset = m_ + args_.width * kRows;
+      memcpy(m_, offset, kRows * sizeof(T));
+      if (kRows == 1) *offset = 0;  // it is padding now
     }
   }
 
