@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from order_calib.fitting.cross_validation import Outcome
-from order_calib.fitting.families.class_stage import QuickStage
+from order_calib.fitting.families.class_stage import Correction
 from order_calib.fitting.families.curves import ZeroMoved
 from order_calib.fitting.family import Problem
 from order_calib.fitting.folds import Folds
 from order_calib.fitting.minimise import minimise, with_gradient
 from order_calib.fitting.segments import Segments
 from order_calib.fitting.summary import ALWAYS_WHOLE
+from order_calib.fitting.whole_rows import WholeRows
 
 # In rows too wide to keep whole, a class takes a bias where it is among so many leading ones.
 _LEADING, _BIAS_DEVIATION = 12, 1.0
@@ -47,8 +48,11 @@ def _freed_losses(problem: Problem, folds: Folds, outcome: Outcome) -> Tensor:
     starts = [view.scaled(1), *([] if outcome.invariant is None else [outcome.invariant])]
     if problem.num_classes > ALWAYS_WHOLE:
         return _with_biases(problem, folds, view, starts[-1])
-    stage = QuickStage(problem)
-    return min((stage.losses(slopes, folds) for slopes in starts), key=folds.mean)
+    rows = WholeRows.of(problem)
+    return min(
+        (Correction(problem, rows, view.ranks, s).quick_losses(folds) for s in starts),
+        key=folds.mean,
+    )
 
 
 def _with_biases(problem: Problem, folds: Folds, view: Segments, slopes: Tensor) -> Tensor:

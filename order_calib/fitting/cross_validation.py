@@ -72,7 +72,7 @@ def cross_validate(family: "Family", folds: Folds) -> Outcome:
     used = [(share, entry) for share, entry in zip(shares[1:], tried, strict=True) if share]
     parts = [Part(share, entry.candidate, entry.models) for share, entry in used]
     names = [family.start_name, *(entry.candidate.name for entry in tried)]
-    scores = [_score(family, folds, start), *(entry.score for entry in tried)]
+    scores = [folds.mean(family.losses(start)), *(entry.score for entry in tried)]
     return Outcome(
         map=family.build(parts) if parts else family.plain(),
         view=family.view,
@@ -88,10 +88,6 @@ def cross_validate(family: "Family", folds: Folds) -> Outcome:
     )
 
 
-def _score(family: "Family", folds: Folds, outputs: Tensor) -> float:
-    return folds.mean(family.view.losses(family.viewed(outputs)))
-
-
 def _best_of_each_name(family: "Family", folds: Folds) -> list[_Tried]:
     best: dict[str, _Tried] = {}
     for candidate in with_progress(
@@ -99,7 +95,7 @@ def _best_of_each_name(family: "Family", folds: Folds) -> list[_Tried]:
     ):
         models, converged = family.train(candidate.recipe, folds)
         outputs = folds.held_out(models, family.predict)
-        score = _score(family, folds, outputs)
+        score = folds.mean(family.losses(outputs))
         so_far = best[candidate.name].score if candidate.name in best else math.inf
         if score < so_far:
             best[candidate.name] = _Tried(score, candidate, models, converged, outputs)
@@ -120,12 +116,12 @@ def _blend(family: "Family", folds: Folds, stacked: Tensor) -> tuple[list[float]
     ]
     points = stacked.new_tensor(grid)
 
-    def losses(outputs: Tensor) -> Tensor:
-        return family.view.losses(family.viewed(outputs))
-
-    baseline = losses(stacked[0])
+    baseline = family.losses(stacked[0])
     gains = torch.stack(
-        [folds.totals(baseline - losses(torch.tensordot(point, stacked, 1))) for point in points]
+        [
+            folds.totals(baseline - family.losses(torch.tensordot(point, stacked, 1)))
+            for point in points
+        ]
     )
 
     def best(without: int | None) -> int:
@@ -136,6 +132,6 @@ def _blend(family: "Family", folds: Folds, stacked: Tensor) -> tuple[list[float]
         list(points[chosen]), lambda point, rows: torch.tensordot(point, stacked[:, rows], 1)
     )
     final = best(None)
-    if guard and not (final and folds.mean(losses(outputs)) < folds.mean(baseline)):
+    if guard and not (final and folds.mean(family.losses(outputs)) < folds.mean(baseline)):
         return grid[0], stacked[0]
     return grid[final], outputs

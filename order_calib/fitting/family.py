@@ -93,6 +93,9 @@ class Family:
         """The view's outputs for the family's own, where those differ."""
         return outputs
 
+    def losses(self, outputs: Tensor) -> Tensor:
+        return self.view.losses(self.viewed(outputs))
+
     def candidates(self) -> Iterable[Candidate]:
         return []
 

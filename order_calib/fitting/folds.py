@@ -39,7 +39,9 @@ class Folds:
             self.weights * ~is_held,
             [rows.nonzero()[:, 0] for rows in is_held],
         )
-        self._sizes = self.totals(torch.ones_like(self.weights))
+        self._sizes = self._by_example(torch.ones_like(self.weights))
+        self._members = (self.of_example[:, None] == torch.arange(count)).double()
+        self._counts = torch.stack([self._sizes**power for power in range(3)]) @ self._members
 
     def held_out(self, models: Sequence[Any], predict: Callable[[Any, Tensor], Tensor]) -> Tensor:
         """Each row's outputs under the model of the fold that holds it out."""
@@ -52,17 +54,22 @@ class Folds:
         total = losses.double() @ self.weights.double() / self._sizes.sum()
         return float(total.nan_to_num(torch.inf, torch.inf))
 
+    def _by_example(self, values: Tensor) -> Tensor:
+        sums = values.new_zeros(*values.shape[:-1], self.examples.total)
+        return sums.index_add(-1, self.examples.numbers, values * self.weights).double()
+
     def totals(self, values: Tensor) -> Tensor:
-        """From (..., rows) to each example's weighted sum."""
-        totals = values.new_zeros(*values.shape[:-1], self.examples.total)
-        return totals.index_add(-1, self.examples.numbers, values * self.weights).double()
+        """From (..., rows) gains to the (..., 3, folds) sums that `gain` needs."""
+        sums = self._by_example(values)
+        return torch.stack([sums, sums * sums, sums * self._sizes], -2) @ self._members
 
     def gain(self, totals: Tensor, without: int | None = None) -> Gain:
-        """The mean of the gains that `totals` adds up, leaving out the fold `without`."""
-        kept = (self.of_example != (-1 if without is None else without)).double()
-        sizes, others = self._sizes * kept, max(int(kept.sum()) - 1, 1)
-        mean = totals @ kept / sizes.sum()
-        squares = (totals - mean[..., None] * sizes).square() @ kept
-        return Gain(
-            mean, (squares * (others + 1) / others).sqrt() / sizes.sum(), student_95(others)
+        """The mean gain, leaving out the fold `without`."""
+        kept = (torch.arange(self.count) != (-1 if without is None else without)).double()
+        (count, size, size_squares), (total, squares, products) = (
+            self._counts @ kept,
+            (totals @ kept).unbind(-1),
         )
+        mean, others = total / size, max(int(count) - 1, 1)
+        spread = (squares - 2 * mean * products + mean.square() * size_squares).clamp(min=0)
+        return Gain(mean, (spread * (others + 1) / others).sqrt() / size, student_95(others))

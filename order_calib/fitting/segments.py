@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from order_calib.fitting.family import Problem
 from order_calib.fitting.summary import kept_ranks, multiplicities, spread_ranks
-from order_calib.reference.rank_slopes import known_depths
+from order_calib.reference.rank_slopes import WIDEST_LOG, known_depths
 
 # The leading ranks that are all knots, and then the knots for each factor of e in the rank.
 _EXACT_KNOTS, _KNOT_DENSITY, _FEWEST_LATER_KNOTS = 12, 3.0, 4
 # Rows that are differentiated at once. More would fall out of cache.
-CHUNK = 2048
+_CHUNK = 8192
 _NO_MASS, _BINS = 40, 15
 
 
@@ -58,14 +58,22 @@ class Segments:
         return Segments(self.ranks, *(t[rows] for t in list(vars(self).values())[1:]))
 
     def chunks(self) -> list[slice]:
-        return [slice(first, first + CHUNK) for first in range(0, len(self.gaps), CHUNK)]
+        return [slice(first, first + _CHUNK) for first in range(0, len(self.gaps), _CHUNK)]
 
     def scaled(self, factor: float) -> Tensor:
         return torch.full_like(self.gaps, factor)
 
     def losses(self, outputs: Tensor) -> Tensor:
         """The slopes may have an axis of folds before the rows."""
-        return _Losses.apply(outputs, self)
+        return _Losses.apply(outputs, self, False)
+
+    def losses_of_logs(self, log_slopes: Tensor) -> Tensor:
+        return _Losses.apply(log_slopes, self, True)
+
+    def times(self, slopes: Tensor) -> "Segments":
+        return dataclasses.replace(
+            self, gaps=self.gaps * slopes, label_gaps=self.label_gaps * slopes
+        )
 
     def grades(self, outputs: Tensor, weights: Tensor) -> dict[str, float]:
         mass = (self.gaps * outputs).cumsum(1).clamp(max=_NO_MASS).neg().exp().double()
@@ -84,17 +92,18 @@ class _Losses(torch.autograd.Function):
     """Written out, the gradient takes a third of autograd's passes."""
 
     @staticmethod
-    def forward(ctx: Any, slopes: Tensor, rows: Segments) -> Tensor:
+    def forward(ctx: Any, given: Tensor, rows: Segments, are_logs: bool) -> Tensor:
+        slopes = given.clamp(-WIDEST_LOG, WIDEST_LOG).exp_() if are_logs else given
         # As products, sums are several times faster on rows this short.
         ctx.above = slopes.new_ones(slopes.shape[-1], slopes.shape[-1]).triu()
         drops = (rows.gaps * slopes).clamp_(max=_NO_MASS)
         ctx.mass = (drops @ -ctx.above).clamp_(min=-_NO_MASS).exp_().mul_(rows.counts)
-        ctx.rows, ctx.rest = rows, ctx.mass @ ctx.above[0]
-        return ctx.rest.log1p() + torch.mul(rows.label_gaps, slopes, out=drops) @ ctx.above[0]
+        ctx.rest, label_drops = ctx.mass @ ctx.above[0], rows.label_gaps * slopes
+        ctx.lengths = (drops, label_drops) if are_logs else (rows.gaps, rows.label_gaps)
+        return ctx.rest.log1p() + label_drops @ ctx.above[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        below = (ctx.mass @ ctx.above.T).mul_((-1 / (1 + ctx.rest))[..., None])
-        return torch.addcmul(ctx.rows.label_gaps, ctx.rows.gaps, below, out=below).mul_(
-            grad[..., None]
-        ), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        gaps, label_gaps = ctx.lengths
+        below = (ctx.mass @ ctx.above.T).mul_(gaps).mul_((-grad / (1 + ctx.rest))[..., None])
+        return below.addcmul_(label_gaps, grad[..., None]), None, None

@@ -17,7 +17,7 @@ CONTROLS = 3
 ABOVE, BELOW, BIAS = range(CONTROLS, CONTROLS + 3)
 CLASS_WEIGHTS = BIAS + 1
 # These only keep the arithmetic finite.
-_DEEPEST, _LEAST_RATIO, _WIDEST_LOG = 1e30, 1e-12, 40.0
+_DEEPEST, _LEAST_RATIO, WIDEST_LOG = 1e30, 1e-12, 40.0
 
 
 class Sizes(NamedTuple):
@@ -120,7 +120,7 @@ def log_factors(seen: Seen, weights: Weights, class_weights: Tensor | None) -> T
     controls = seen.row_ramps @ weights.row_weights
     by_depth = torch.tensordot(weights.gap_weights, seen.gap_ramps, ([-1], [-1]))
     if class_weights is None:
-        return controls @ weights.basis.T + by_depth
+        return _plus_product(by_depth, controls, weights.basis.T)
 
     def own(column: int, classes: Tensor) -> Tensor:
         table = class_weights[..., column]
@@ -139,11 +139,17 @@ def log_factors(seen: Seen, weights: Weights, class_weights: Tensor | None) -> T
     leading = torch.eye(
         upper.shape[1], weights.basis.shape[0], dtype=controls.dtype, device=controls.device
     )
-    return torch.cat([controls, by_class], -1) @ torch.cat([weights.basis.T, leading]) + by_depth
+    return _plus_product(
+        by_depth, torch.cat([controls, by_class], -1), torch.cat([weights.basis.T, leading])
+    )
+
+
+def _plus_product(total: Tensor, rows: Tensor, matrix: Tensor) -> Tensor:
+    return torch.addmm(total.flatten(0, -2), rows.flatten(0, -2), matrix).view_as(total)
 
 
 def factors(logs: Tensor) -> Tensor:
-    return logs.clamp(-_WIDEST_LOG, _WIDEST_LOG).exp()
+    return logs.clamp(-WIDEST_LOG, WIDEST_LOG).exp()
 
 
 def known_depths(depths: Tensor, live: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Vector(Family):
         super().__init__(problem)
         self.view = WholeRows.of(problem)
         seen = self.seen()
-        self.linear = LinearFit(self.view, seen, seen, self.full, _TOLERANCE)
+        self.linear = LinearFit(self.view, seen, seen, self.full)
 
     def seen(self) -> Tensor:
         return self.view.tempered
@@ -48,7 +48,7 @@ class Vector(Family):
 
     def train(self, recipe: float, folds: Folds) -> Trained:
         return self.linear.train(
-            folds, 2 * recipe * _BIAS_PENALTY, 2 * recipe * _BIAS_PENALTY, 2 * recipe
+            folds, 2 * recipe * _BIAS_PENALTY, 2 * recipe * _BIAS_PENALTY, 2 * recipe, _TOLERANCE
         )
 
     def predict(self, model: Tensor, rows: Tensor) -> Tensor:

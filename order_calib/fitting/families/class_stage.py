@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -28,90 +27,95 @@ _SOFTNESS = 0.02
 # candidate to the boldest. They were tuned on calibration splits. The last is that at 10 classes,
 # and falls with this power of their number.
 _PRIORS = ((0.1, 0.02, 0.01), (0.3, 0.05, 0.03), (0.8, 0.12, 0.08), (2.0, 0.3, 0.2))
-_CLASS_POWER = 0.25
+_CLASS_POWER, _QUICK_PRIOR = 0.25, _PRIORS[2]
 _TOLERANCE, _QUICK_TOLERANCE = 1e-4, 2e-3
 
 
+class Correction:
+    """The stage's training, on what a first map makes of rows that it has not seen."""
+
+    def __init__(
+        self, problem: Problem, view: WholeRows, knot_ranks: Tensor, held_out_slopes: Tensor
+    ) -> None:
+        self.view, self.width = view, problem.num_classes
+        values, indices = sort(problem.summary.whole)
+        m = held_out_slopes[:, segment_under(knot_ranks, torch.arange(self.width))] * problem.slope
+        m[:, -1] = 0
+        base = cumsum_unsort(values, indices, m)
+        self.log_softness = math.log(_SOFTNESS / self.width)
+        seen = evidence(base, self.log_softness)
+        self.centre = seen.mean(0)
+        self.linear = LinearFit(
+            view, base.nan_to_num_(neginf=0), seen.sub_(self.centre), self.width <= MAX_MIXED
+        )
+
+    def train(self, prior: tuple[float, float, float], folds: Folds, tolerance: float) -> Trained:
+        bias, diagonal, mixing = prior
+        mixing *= (10 / self.width) ** _CLASS_POWER
+        return self.linear.train(folds, bias**-2, diagonal**-2, mixing**-2, tolerance)
+
+    def quick_losses(self, folds: Folds) -> Tensor:
+        """Each row's held-out loss under one rough fit, which tells what a stage gains."""
+        models, _ = self.train(_QUICK_PRIOR, folds, _QUICK_TOLERANCE)
+        return self.view.losses(folds.held_out(models, self.linear.predict))
+
+
 class Stage(Family):
-    keeps_order, needs_whole_rows, ever_bolder = False, True, True
+    keeps_order, needs_whole_rows, ever_bolder, adapts = False, True, True, True
+    start_name = "first stage"
     view: WholeRows
-    adapts, start_name = True, "first stage"
-    priors: ClassVar[Sequence[tuple[float, float, float]]] = _PRIORS
-    tolerance = _TOLERANCE
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.view, self.order_kept = WholeRows.of(problem), slopes.Invariant(problem)
-        self.first = self.order_kept.plain()
-        self.full = problem.num_classes <= MAX_MIXED
+        self._follow(self.order_kept.plain(), self.order_kept.viewed(self.order_kept.start()))
+
+    def _follow(self, first: nn.Module, held_out_slopes: Tensor) -> None:
+        self.first = first
+        self.correction = Correction(
+            self.problem, self.view, self.order_kept.view.ranks, held_out_slopes
+        )
 
     def fit(self, folds: Folds) -> Outcome:
-        first = self.order_kept.fit(folds)
+        first, plain = self.order_kept.fit(folds), (self.first, self.correction)
+        self._follow(first.map, first.outputs)
         # To cope with a strong bias, the first map may have bent what the stage must straighten.
-        starts = [
-            (first.map, first.outputs),
-            (self.order_kept.plain(), self.order_kept.viewed(self.order_kept.start())),
-        ]
-        quick = QuickStage(self.problem)
-        self.first, held_out_slopes = min(
-            starts, key=lambda start: folds.mean(quick.losses(start[1], folds))
+        self.first, self.correction = min(
+            plain,
+            (self.first, self.correction),
+            key=lambda pair: folds.mean(pair[1].quick_losses(folds)),
         )
-        second = self.follow(held_out_slopes, folds)
+        second = super().fit(folds)
         scores = first.scores | second.scores
-        if second.keeps_order or folds.mean(self.view.losses(second.outputs)) > folds.mean(
-            first.view.losses(first.outputs)
-        ):
+        before, after = (folds.mean(each.view.losses(each.outputs)) for each in (first, second))
+        if second.keeps_order or after > before:
             return first._replace(scores=scores)
         return second._replace(scores=scores, converged=first.converged and second.converged)
 
-    def follow(self, held_out_slopes: Tensor, folds: Folds) -> Outcome:
-        """The stage learns from what the first map makes of rows that it has not seen."""
-        values, indices = sort(self.problem.summary.whole)
-        under = segment_under(self.order_kept.view.ranks, torch.arange(self.problem.num_classes))
-        m = held_out_slopes[:, under] * self.problem.slope
-        m[:, -1] = 0
-        base = cumsum_unsort(values, indices, m)
-        self.log_softness = math.log(_SOFTNESS / self.problem.num_classes)
-        seen = evidence(base, self.log_softness)
-        self.centre = seen.mean(0)
-        self.linear = LinearFit(
-            self.view, base.nan_to_num(neginf=0), seen - self.centre, self.full, self.tolerance
-        )
-
-        return super().fit(folds)
-
     def start(self) -> Tensor:
-        return self.linear.base
+        return self.correction.linear.base
 
     def candidates(self) -> Iterable[Candidate]:
-        return [Candidate("matrix" if self.full else "vector", prior, {}) for prior in self.priors]
+        name = "matrix" if self.correction.linear.columns else "vector"
+        return [Candidate(name, prior, {}) for prior in _PRIORS]
 
     def train(self, recipe: tuple[float, float, float], folds: Folds) -> Trained:
-        bias, diagonal, mixing = recipe
-        mixing *= (10 / self.problem.num_classes) ** _CLASS_POWER
-        return self.linear.train(folds, bias**-2, diagonal**-2, mixing**-2)
+        return self.correction.train(recipe, folds, _TOLERANCE)
 
     def predict(self, model: Tensor, rows: Tensor) -> Tensor:
-        return self.linear.predict(model, rows)
+        return self.correction.linear.predict(model, rows)
 
     def plain(self) -> nn.Module:
         return self.first
 
     def build(self, parts: Sequence[Part]) -> nn.Module:
-        mean, first = self.linear.mean(parts), self.first
+        mean, centre, first = self.correction.linear.mean(parts), self.correction.centre, self.first
         assert isinstance(first, RankSlopes)
         tensors = {
-            "log_softness": self.centre.new_tensor(self.log_softness),
-            "bias": mean.of(-self.centre[None])[0],
+            "log_softness": centre.new_tensor(self.correction.log_softness),
+            "bias": mean.of(-centre[None])[0],
             "diagonal": mean.diagonal + mean.common,
-        } | ({"mixing": mean.mixing} if self.full else {})
-        return built(lambda: ClassStage(first, self.full), tensors | prefixed("first", first))
-
-
-class QuickStage(Stage):
-    """Enough to tell whether a stage would help."""
-
-    priors, tolerance = _PRIORS[2:3], _QUICK_TOLERANCE
-
-    def losses(self, held_out_slopes: Tensor, folds: Folds) -> Tensor:
-        return self.view.losses(self.follow(held_out_slopes, folds).outputs)
+        }
+        if full := bool(mean.mixing.numel()):
+            tensors["mixing"] = mean.mixing
+        return built(lambda: ClassStage(first, full), tensors | prefixed("first", first))

@@ -17,7 +17,7 @@ _COMMON_PRECISION = 1.0
 _NO_MASS = -40
 
 
-class Correction(NamedTuple):
+class Terms(NamedTuple):
     """Each field may have an axis of folds."""
 
     bias: Tensor
@@ -38,30 +38,30 @@ class Correction(NamedTuple):
 class LinearFit:
     """Each call of `train` goes on from where the last one ended."""
 
-    def __init__(
-        self, view: WholeRows, base: Tensor, seen: Tensor, full: bool, tolerance: float
-    ) -> None:
-        self.view, self.base, self.seen, self.tolerance = view, base, seen, tolerance
+    def __init__(self, view: WholeRows, base: Tensor, seen: Tensor, full: bool) -> None:
+        self.view, self.base, self.seen = view, base, seen
         self.width, self.columns = base.shape[1], base.shape[1] * full
         self._last: Tensor | None = None
 
-    def _unflat(self, flat: Tensor) -> Correction:
+    def _unflat(self, flat: Tensor) -> Terms:
         bias, diagonal, common, mixing = flat.split(
             [self.width, self.width, 1, self.width * self.columns], -1
         )
-        return Correction(bias, diagonal, common, mixing.unflatten(-1, (self.width, self.columns)))
+        return Terms(bias, diagonal, common, mixing.unflatten(-1, (self.width, self.columns)))
 
     def _sums(self, pulls: Tensor, seen: Tensor) -> Tensor:
-        """The transpose of `Correction.of`."""
+        """The transpose of `Terms.of`."""
         diagonal = (pulls * seen).sum(-2)
-        return Correction(
+        return Terms(
             pulls.sum(-2),
             diagonal,
             diagonal.sum(-1, keepdim=True),
             pulls.mT @ seen[:, : self.columns],
         ).flat()
 
-    def train(self, folds: Folds, bias: float, diagonal: float, mixing: float) -> Trained:
+    def train(
+        self, folds: Folds, bias: float, diagonal: float, mixing: float, tolerance: float
+    ) -> Trained:
         """The numbers are precisions: the penalty is half of each times its weights' squares."""
         precision = self.base.new_zeros(2 * self.width + 1 + self.width * self.columns)
         for field, value in zip(
@@ -99,14 +99,14 @@ class LinearFit:
         start = (
             torch.zeros_like(precision).repeat(folds.count, 1) if self._last is None else self._last
         )
-        self._last, converged, _ = minimise(objective, start, curvature, _STEPS, self.tolerance)
+        self._last, converged, _ = minimise(objective, start, curvature, _STEPS, tolerance)
         return Trained(list(self._last), converged)
 
     def predict(self, model: Tensor, rows: Tensor) -> Tensor:
         return self.base[rows] + self._unflat(model).of(self.seen[rows])
 
-    def mean(self, parts: Sequence[Part]) -> Correction:
+    def mean(self, parts: Sequence[Part]) -> Terms:
         flat = torch.stack(
             [part.share * torch.stack(list(part.models)).mean(0) for part in parts]
         ).sum(0)
-        return Correction(*(field.clone() for field in self._unflat(flat)))
+        return Terms(*(field.clone() for field in self._unflat(flat)))

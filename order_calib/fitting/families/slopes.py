@@ -4,6 +4,7 @@ So the mean of folds, the blend of candidates and the way back to the temperatur
 the same size.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
@@ -115,6 +116,7 @@ class Both(Family):
         self.sizes = Sizes(count, len(self.ramp_knots), len(_GAP_EDGES) - 1, class_gaps)
         self.seen = see(like, rows[classes], self.ramp_knots, self.blank)
         self.start_slopes = self.seen.secants * (self.problem.start.slope / self.problem.slope)
+        self.started = self.view.times(self._with_tail(self.start_slopes))
 
     def _scalars(self) -> Tensor:
         """The first fields of `Weights`."""
@@ -124,17 +126,23 @@ class Both(Family):
     def start(self) -> Tensor:
         return torch.zeros_like(self.start_slopes)
 
-    def viewed(self, outputs: Tensor, rows: slice = slice(None)) -> Tensor:
-        slopes = factors(outputs) * self.start_slopes[rows]
+    def _with_tail(self, by_segment: Tensor) -> Tensor:
+        """The view's segments under a head all take the last one's value."""
         tail = self.view.gaps.shape[1] - self.segments
-        return (
-            torch.cat([slopes, slopes[..., -1:].expand(*slopes.shape[:-1], tail)], -1)
-            if tail
-            else slopes
+        if not tail:
+            return by_segment
+        return torch.cat(
+            [by_segment, by_segment[..., -1:].expand(*by_segment.shape[:-1], tail)], -1
         )
 
+    def viewed(self, outputs: Tensor) -> Tensor:
+        return self._with_tail(factors(outputs) * self.start_slopes)
+
+    def losses(self, outputs: Tensor, rows: slice = slice(None)) -> Tensor:
+        return self.started[rows].losses_of_logs(self._with_tail(outputs))
+
     def candidates(self) -> Iterable[Candidate]:
-        nats = float(self.view.losses(self.viewed(self.start())) @ self.problem.weights)
+        nats = float(self.losses(self.start()) @ self.problem.weights)
         boldness = min(nats / _NATS_TO_JUDGE, 1)
         for name, bold in self.priors.items():
             prior = Prior(*(a + boldness * (b - a) for a, b in zip(INVARIANT, bold, strict=True)))
@@ -185,17 +193,18 @@ class Both(Family):
         ]
         return matrix
 
+    @functools.cached_property
     def _information(self) -> tuple[Tensor, Tensor]:
         """Guesses at the Hessian at the start, from each row's gradient: whole for the shared
         weights, and its diagonal for those of the classes."""
         logs = self.start().requires_grad_()
         with torch.enable_grad():
-            (pulls,) = torch.autograd.grad(self.view.losses(self.viewed(logs)).sum(), logs)
+            (pulls,) = torch.autograd.grad(self.losses(logs).sum(), logs)
         # Past a few nats, a wrong row's loss is a line and has no curvature.
         pulls *= (self.problem.weights.sqrt() / pulls.sum(1).clamp(min=1).sqrt())[:, None]
         seen, on_controls = self.seen, pulls @ self.blank.basis
         by_row = (seen.row_ramps[:, :, None] * on_controls[:, None]).flatten(1)
-        shared = torch.cat([by_row, (pulls[:, :, None] * seen.gap_ramps).sum(1)], 1)
+        shared = torch.cat([by_row, (pulls[:, None] @ seen.gap_ramps)[:, 0]], 1)
 
         leading = pulls[:, : self.sizes.class_gaps]
         own = pulls.new_zeros(*seen.classes.shape, CLASS_WEIGHTS)
@@ -213,7 +222,7 @@ class Both(Family):
     def train(self, recipe: Prior, folds: Folds) -> Trained:
         # The parameters are standard normal under the prior, and turned so that the guess at the
         # Hessian is diagonal.
-        shared, by_class = self._information()
+        shared, by_class = self._information
         variances, axes = torch.linalg.eigh((root := self._shared_prior(recipe).double()).T @ root)
         root = (axes * variances.clamp(min=0).sqrt()).T
         curvature, turn = torch.linalg.eigh(root @ shared.double() @ root.T)
@@ -241,8 +250,8 @@ class Both(Family):
         def losses(parameters: Tensor) -> Iterator[Tensor]:
             yield parameters.square().sum(1) / 2
             for rows in self.view.chunks():
-                slopes = self.viewed(self._logs(*model(parameters), rows), rows)
-                yield (self.view[rows].losses(slopes) * folds.training[:, rows]).sum(1)
+                logs = self._logs(*model(parameters), rows)
+                yield (self.losses(logs, rows) * folds.training[:, rows]).sum(1)
 
         found = minimise(
             with_gradient(losses),
