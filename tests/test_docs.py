@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import order_calib as oc
 from benchmarks import publish, rows
 from order_calib.cli.main import main
 from tests.samples import miscalibrated
@@ -21,17 +22,35 @@ PAGES = {
 SAMPLE = re.compile(r"^```(python|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
+def tiny_models():
+    """Folders under the names of the real models, so that nothing is downloaded, and their data."""
+    from tests.integrations import test_transformers as tiny
+
+    for name, model in [
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", tiny.classifier()),
+        ("distilbert/distilgpt2", tiny.language_model()),
+    ]:
+        model.save_pretrained(name)
+        tiny.tokenizer().save_pretrained(name)
+    tokens = torch.randint(len(tiny.WORDS), (20, 8))
+    return {"loader": [{"input_ids": tokens, "labels": tokens[:, 0]}], "passages": [tokens]}
+
+
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if SAMPLE.search(PAGES[name])))
 def test_samples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = ["val_logits", "val_labels", "test_logits", "test_labels"]
     scope = dict(zip(names, [*miscalibrated(400, 10), *miscalibrated(400, 10, 1)], strict=True))
     np.savez("data.npz", **scope)
+    if name == "transformers.md":
+        scope |= tiny_models()
+    torch.manual_seed(0)
     for language, code in SAMPLE.findall(PAGES[name]):
         if language == "python":
             exec(code, scope)
         else:
             assert not any(main(line.split()[1:]) for line in code.splitlines())
+    assert not list(tmp_path.glob("*.onnx.data"))
 
 
 def test_tables_are_those_of_the_data_file():
@@ -41,12 +60,21 @@ def test_tables_are_those_of_the_data_file():
     ] == []
 
 
-def test_links_lead_somewhere():
+def test_links_lead_to_a_file_and_a_heading():
     for name, text in PAGES.items():
         folder = ROOT if name == "README.md" else ROOT / "docs"
-        assert all((folder / target).exists() for target in re.findall(r"\]\(([\w./-]+)", text)), (
-            name
-        )
+        for file, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", SAMPLE.sub("", text)):
+            target = folder / (file or name)
+            assert target.exists(), (name, file)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert heading in anchors, (name, file, heading)
+
+
+def test_the_api_page_has_every_public_name():
+    listed = set(re.findall(r"`(\w+)", PAGES["api.md"]))
+    assert {*oc.__all__, *oc.nn.__all__} - listed == {"nn"}
 
 
 def example(name):

@@ -40,6 +40,10 @@ def classifier(**options):
     return transformers.DistilBertForSequenceClassification(config).eval()
 
 
+def tokenizer():
+    return transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)})
+
+
 def generate(model, *processors, **options):
     return model.generate(
         PROMPTS,
@@ -108,8 +112,7 @@ def test_the_processor_refuses_what_it_would_serve_wrongly():
 def test_a_saved_model_gives_the_same_probabilities_in_a_pipeline(calibrator, tmp_path):
     model = classifier()
     model.save_pretrained(tmp_path / "plain")
-    tokenizer = transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)})
-    tokens = torch.tensor([tokenizer("a c b")["input_ids"]])
+    tokens = torch.tensor([tokenizer()("a c b")["input_ids"]])
     expected, keys = calibrator.predict_proba(model(tokens).logits), list(model.state_dict())
 
     attach(model, calibrator).save_pretrained(tmp_path / "calibrated")
@@ -125,7 +128,9 @@ def test_a_saved_model_gives_the_same_probabilities_in_a_pipeline(calibrator, tm
     assert not torch.allclose(loaded(tokens).logits.softmax(1), expected, atol=1e-2)
     attach(loaded, tmp_path / "calibrated")
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
-    pipeline = transformers.pipeline("text-classification", loaded, tokenizer=tokenizer, device=-1)
+    pipeline = transformers.pipeline(
+        "text-classification", loaded, tokenizer=tokenizer(), device=-1
+    )
     scores = {entry["label"]: entry["score"] for entry in pipeline("a c b", top_k=None)}
     assert [scores[f"LABEL_{i}"] for i in range(len(WORDS))] == pytest.approx(
         expected[0].tolist(), abs=1e-5
