@@ -174,3 +174,11 @@ def test_labels_that_stand_alone_stay_logits(calibrator):
 def test_a_model_without_logits_is_refused(calibrator):
     with pytest.raises(TypeError, match="Load the model with its head"):
         attach(classifier().distilbert, calibrator)(PROMPTS)
+
+
+def test_no_upload_leaves_the_calibrator_behind(calibrator, tmp_path, monkeypatch):
+    model, calls = attach(classifier(), calibrator), []
+    monkeypatch.setattr(type(model), "save_pretrained", lambda *args, **_: calls.append(args))
+    with pytest.raises(ValueError, match=r"model\.push_to_hub\(\)"):
+        model.save_pretrained(tmp_path, push_to_hub=True)
+    assert not calls
