@@ -41,7 +41,7 @@ def classifier(**options):
 
 
 def tokenizer():
-    return transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)})
+    return transformers.DistilBertTokenizer({word: i for i, word in enumerate(WORDS)})
 
 
 def generate(model, *processors, **options):
