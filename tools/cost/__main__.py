@@ -10,6 +10,7 @@ import fnmatch
 import os
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -21,12 +22,16 @@ from tools.cost.workloads import Case, all_cases
 
 Passes = dict[str, list[model.Launch]]
 
-HEADER = f"""\
+HEADER = """\
 For each element: thread instructions, avoidable shared wavefronts, and 32-byte sectors asked for.
 In ms for 2^24 elements on an H100: the time of each unit of an SM.
+"""
+COLUMNS = ("instr", "confl", "sectors", "regs", "occup", "issue", "alu", "special", "memory")
+LABEL_WIDTH = 44
 
-{"":44}{"instr":>7}{"confl":>7}{"sect":>6}{"regs":>5}{"occup":>6}{"issue":>8}{"alu":>7}\
-{"special":>8}{"memory":>7}"""
+
+def table_line(label: str, cells: Iterable[object]) -> str:
+    return f"{label[:LABEL_WIDTH]:{LABEL_WIDTH}}" + "".join(f" {cell:>7}" for cell in cells)
 
 
 def count(emulator: harness.Emulator, case: Case) -> Passes:
@@ -61,13 +66,16 @@ def report(case: Case, passes: Passes, kernels: dict[str, sass.Kernel]) -> bool:
             own, kernel = [each for each in launches if each["kernel"] == name], kernels[name]
             label = f"  {title[0]} {len(own)}x {sass.short_name(name)}"
             ms = model.milliseconds(work, case.elements)
-            lines.append(
-                f"{label[:44]:44}{work['issue'] * model.LANES / case.elements:7.1f}"
-                f"{work['conflicts'] / case.elements:7.3f}{work['sectors'] / case.elements:6.2f}"
-                f"{kernel.registers:5}{model.occupancy(own[0], kernel):6.0%}{ms['issue']:8.3f}"
-                f"{ms['alu']:7.3f}{ms['special']:8.3f}{ms['memory pipe']:7.3f}"
-                + (f" SPILLS {kernel.local_bytes} bytes" if kernel.local_bytes else "")
-            )
+            cells = [
+                f"{work['issue'] * model.LANES / case.elements:.1f}",
+                f"{work['conflicts'] / case.elements:.3f}",
+                f"{work['sectors'] / case.elements:.2f}",
+                kernel.registers,
+                f"{model.occupancy(own[0], kernel):.0%}",
+                *(f"{ms[unit]:.3f}" for unit in model.RATES),
+                *([f"SPILLS {kernel.local_bytes} bytes"] if kernel.local_bytes else []),
+            ]
+            lines.append(table_line(label, cells))
             spills |= kernel.local_bytes > 0
         total = sum(works.values(), Counter())
         bound += max(model.milliseconds(total, case.elements).values())
@@ -113,7 +121,7 @@ def main() -> int:
         print(f"Nothing was counted. {error}")
         return harness.required()
     kernels = assemble([each for _, passes in counted for part in passes.values() for each in part])
-    print(HEADER)
+    print(HEADER, table_line("", COLUMNS), sep="\n")
     verdicts = [report(case, passes, kernels) for case, passes in counted]
     for case, passes in counted if args.listings else []:
         args.listings.mkdir(parents=True, exist_ok=True)
