@@ -190,7 +190,7 @@ def write(
     if suffix in _TABLES:
         from order_calib.cli.tables.write import write_table
 
-        write_table(path, values, split, classes)
+        write_table(path, values, name == "probs", split, classes)
         return
     arrays = dict(split.carried)
     if split.table is not None:

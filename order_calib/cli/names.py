@@ -47,6 +47,17 @@ def score_stem(name: str) -> str | None:
     return None
 
 
+def holding(columns: Sequence[str], probabilities: bool) -> list[str]:
+    """Score columns' names, once they hold probabilities or logits: `prob_cat` is no logit."""
+    stem, *others = {fold(name) if is_one_score(name) else score_stem(name) for name in columns}
+    if others or not stem or "score" in stem or ("log" in stem) != probabilities:
+        return list(columns)
+    word, right = re.escape(stem), "prob" if probabilities else "logit"
+    return [
+        re.sub(rf"(?i)^\s*{word}(?![a-z])|{word}\s*$", right, name, count=1) for name in columns
+    ]
+
+
 def numbers(names: Sequence[str]) -> list[int] | None:
     """The numbers of names that differ in nothing else, such as `z[10]` and `z[2]`."""
     parts = [re.fullmatch(r"(.*?)(\d{1,9})(\D*)", fold(name), re.ASCII) for name in names]

@@ -373,3 +373,19 @@ def test_check_notices_wrong_kernels():
             return lambda *args: 0
 
     assert not run_check([oc.backends.Backend("idle", Idle())])["passed"]
+
+
+@pytest.mark.parametrize(
+    ("header", "flag", "expected"),
+    [
+        ("logit_a,logit_b,logit_c", "--proba", "prob_a,prob_b,prob_c"),
+        ("Logits[0],Logits[1],Logits[2]", "", "Logits[0],Logits[1],Logits[2]"),
+        ("a_prob,b_prob,c_prob", "", "a_logit,b_logit,c_logit"),
+        ("prob,p,logit", "--proba", "prob,p,logit"),
+    ],
+)
+def test_a_columns_name_says_what_it_now_holds(run, header, flag, expected):
+    name = table(f"{header},label")
+    assert run(f"fit {name} -o out --method temperature --score-columns *")[0] == 0
+    assert run(f"apply out {name} -o a.csv {flag}")[0] == 0
+    assert Path("a.csv").read_text().splitlines()[0] == f"{expected},label"

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from order_calib.cli import names
 from order_calib.cli.split import Split
 from order_calib.cli.tables.table import Table, as_text
 
 
 def write_table(
-    path: Path, scores: np.ndarray, split: Split, classes: Sequence[str] | None
+    path: Path, scores: np.ndarray, probabilities: bool, split: Split, classes: Sequence[str] | None
 ) -> None:
     if scores.ndim > 2:
         raise ValueError(f"A table holds two axes, and these are {scores.shape}. Write .npz.")
@@ -33,6 +34,11 @@ def write_table(
                     header[int(name)] = "label"
             for column, name in zip(split.score_columns, classes, strict=True):
                 header[column] = name
+    scored = range(len(classes)) if table is None else split.score_columns
+    for column, name in zip(
+        scored, names.holding([header[c] for c in scored], probabilities), strict=True
+    ):
+        header[column] = name
     for name, cells in split.carried.items():
         if cells.size == len(frame):
             name = "label" if name == "labels" else name
