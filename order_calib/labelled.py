@@ -147,7 +147,8 @@ class Batch:
             if name == "labels" and value.shape == self._given_shape:
                 hint = (
                     "If a row can have several labels, or none, pass multilabel=True. For one-hot "
-                    "labels, pass their argmax."
+                    "labels, pass their argmax. For one score a pixel, dim must name an axis of "
+                    "size 1."
                 )
             raise ValueError(
                 f"{name} needs one entry for each row: logits is {self._given_shape}, so {name} "

@@ -28,6 +28,13 @@ _PAPERS_FEWER_FOLDS, _PAPERS_MANY_CLASSES = 3, 1000
 _NEGLIGIBLE = 1e-4
 # A result is better than chance if its NLL is under this share of the best constant's.
 _UNDER_CHANCE = 0.98
+# A class that so many rows predict should have been a label at least once.
+_PREDICTED_TO_MISS, _CLASSES_NAMED = 10, 10
+_ONE_CLASS = "Every label is {}, so only a temperature was fitted. Fit on rows of every class."
+_ONE_EXAMPLE = (
+    "All rows come from one image or sequence, so the gain is known only for more of that one. Fit "
+    "on several to learn what holds for others."
+)
 _NOT_CONVERGED = (
     "Training ran out of steps, so more of the gain may be left to find. The held-out figures are "
     "those of this result, which is safe to use. Try another seed, or a simpler model: a larger "
@@ -58,11 +65,15 @@ def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
             f"Rows belong together by {' and '.join(examples.joined_by)}, and count for "
             f"{float(weights.sum()):.0f} independent ones. Folds and errors go by example."
         )
+    if collected.grouped_by and "runs of neighbours" in examples.joined_by:
+        notes.append(_ONE_EXAMPLE)
     width = 2 if options.multilabel else shape.num_classes
     choices = Choices(
         *summary.choices(weights), multiplicities(kept_ranks(width, options.head), width)
     )
     slope, warning, hopeful = fit_temperature(*choices)
+    if not warning and len(seen := summary.labels[summary.labels >= 0].unique()) == 1:
+        warning, hopeful = _ONE_CLASS.format(int(seen)), False
     kind, start = options.family(shape.num_classes), Start(slope)
     if kind.adapts:
         if stand_in:  # which then costs one nat more than a label at its reach
@@ -97,7 +108,8 @@ def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
         report = _graded(report, problem, family.view, family.viewed(family.start()))
     elif weights.sum() < _ROWS_A_FOLD * count * (1 - 1e-6) or examples.total < 2:
         notes.append(
-            f"Too few rows for {count} folds of {_ROWS_A_FOLD}, so this is temperature scaling."
+            f"Too few rows for {count} folds of {_ROWS_A_FOLD} independent, equally weighted ones, "
+            "so this is temperature scaling."
         )
         report = _graded(report, problem, family.view, family.viewed(family.start()))
     else:
@@ -106,6 +118,8 @@ def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
         )
         if warning and report.metrics["result"]["nll"] < _UNDER_CHANCE * _chance(summary):
             warning = None
+        if not report.keeps_order:
+            warning = warning or _unseen_classes(summary)
 
     report = dataclasses.replace(report, notes=(*filter(None, [warning]), *notes, *report.notes))
     reading = options.dim, shape.binary, bool(options.probabilities), bool(options.multilabel)
@@ -128,6 +142,20 @@ def _as_independent_rows(summary: Summary, examples: Examples) -> Tensor:
         * weights.sum()
         / weights.square().sum()
         / design_effect(summary.traits, examples, weights)
+    )
+
+
+def _unseen_classes(summary: Summary) -> str | None:
+    if summary.multilabel:
+        return None
+    predicted = summary.traits.prediction.bincount()
+    often = (predicted >= _PREDICTED_TO_MISS).nonzero()[:, 0]
+    unseen = often[~torch.isin(often, summary.labels)][:_CLASSES_NAMED].tolist()
+    if not unseen:
+        return None
+    return (
+        f"No label is in the classes {unseen}, which are often predicted, so the calibrator has "
+        "learned to suppress them. If they do occur, fit on rows of them, or keep the predictions."
     )
 
 

@@ -52,7 +52,10 @@ def fit_temperature(
     if target >= moments(floor)[0]:
         cause = "Every row is wrong" if all_wrong else "The logits do no better than chance"
         return Fitted(
-            floor, f"{cause}, so the calibrator is almost uniform. Check the labels.", not all_wrong
+            floor,
+            f"{cause}, so the calibrator all but ignores the scores. Check the labels, and that "
+            "a higher score means more likely.",
+            not all_wrong,
         )
 
     leads = torch.where(depths > 0, depths, math.inf).amin(1).nan_to_num(posinf=0)

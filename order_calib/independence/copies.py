@@ -37,8 +37,10 @@ def originals(traits: Traits) -> Tensor:
     for column, code in zip(bits.T, codes, strict=True):
         keys += column.long() * code
     _, cell, counts = keys.unique(return_inverse=True, return_counts=True)
-    first = torch.full_like(counts, len(rows)).scatter_reduce(0, cell, rows, "amin")
-    points, labels = traits.point[first].double(), traits.label[first]
+    # Not the first copy: those of shuffled copies would crowd at the start, like a run.
+    mixed = scrambled(rows + 1).argsort()
+    chosen = mixed[torch.full_like(counts, len(rows)).scatter_reduce(0, cell[mixed], rows, "amin")]
+    points, labels = traits.point[chosen].double(), traits.label[chosen]
 
     hardest = traits.margin.argsort(stable=True)
     hardest = hardest[: max(int((traits.margin < 0).sum()), _FEWEST_PROBES)]
@@ -46,7 +48,7 @@ def originals(traits: Traits) -> Tensor:
     radius = _clump_radius(points, labels, counts, probes)
     if radius is None:
         return rows
-    return first[_centres(points, labels, radius)[cell] if radius else cell]
+    return chosen[_centres(points, labels, radius)[cell] if radius else cell]
 
 
 def _period(traits: Traits) -> int:
@@ -80,6 +82,9 @@ def _clump_radius(points: Tensor, labels: Tensor, counts: Tensor, probes: Tensor
     nearest = nearest.gather(1, order)[:, :-1]
 
     pure = (labels[nearest] == labels[probes, None]).cumprod(1).bool()
+    # A clump of most of a label's rows is only a class that stands apart.
+    peers = (labels == labels[probes, None]).sum(1, keepdim=True)
+    pure &= 2 * torch.arange(pure.shape[1], device="cpu") < peers
     inside, outside = distances[:, :-1], distances[:, 1:]
     jumps = (outside / inside).nan_to_num(1).log()
     dimensions = min(max(points.shape[1] - 1, 1), _MOST_DIMENSIONS)

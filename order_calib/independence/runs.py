@@ -46,7 +46,9 @@ def _longest_stretch(sums: Tensor) -> int:
     longest, length = 0, 1
     while len(sums) >= 2 * FEWEST_BLOCKS:
         products = (sums[1:] * sums[:-1]).sum(1)
-        if products.sum() > _SIGNIFICANT * products.norm():
+        # With few errors the products themselves understate what chance can do.
+        by_chance = torch.maximum(products.norm(), (sums.T @ sums).norm() / len(sums) ** 0.5)
+        if products.sum() > _SIGNIFICANT * by_chance:
             longest = length
         sums, length = sums[: len(sums) // 2 * 2].unflatten(0, (-1, 2)).sum(1), 2 * length
     return longest

@@ -283,7 +283,8 @@ def _register(op: Op) -> tuple[Any, Any]:
         return defined
 
     forward = define(op.name, run_forward, op.input_schema)
-    define(f"{op.name}_backward", run_backward, "Tensor grad, Tensor?[] saved, bool[] wanted")
+    if not isinstance(op, ServingOp):
+        define(f"{op.name}_backward", run_backward, "Tensor grad, Tensor?[] saved, bool[] wanted")
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
         _remember(op, ctx, inputs[:count], inputs[count:], output)
@@ -296,4 +297,5 @@ def _register(op: Op) -> tuple[Any, Any]:
 
     forward.register_autograd(differentiate, setup_context=setup_context)
     packets = torch.ops.order_calib
-    return getattr(packets, op.name).default, getattr(packets, f"{op.name}_backward").default
+    backward = getattr(packets, f"{op.name}_backward", None)
+    return getattr(packets, op.name).default, None if backward is None else backward.default

@@ -118,7 +118,10 @@ def see(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: Weights) -
 def log_factors(seen: Seen, weights: Weights, class_weights: Tensor | None) -> Tensor:
     """How far each segment's slope is from the bend's. Rows are (rows, ...), after any folds."""
     controls = seen.row_ramps @ weights.row_weights
-    by_depth = torch.tensordot(weights.gap_weights, seen.gap_ramps, ([-1], [-1]))
+    if seen.gap_ramps.shape[-1]:
+        by_depth = torch.tensordot(weights.gap_weights, seen.gap_ramps, ([-1], [-1]))
+    else:  # ONNX cannot load a product over an empty axis
+        by_depth = controls.new_zeros(*controls.shape[:-1], len(weights.basis))
     if class_weights is None:
         return _plus_product(by_depth, controls, weights.basis.T)
 

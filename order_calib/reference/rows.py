@@ -103,7 +103,7 @@ def _walk(
 
     value = heights(offset.detach(), gated.detach() * slopes.detach())
     if torch.onnx.is_in_onnx_export():
-        return value  # ONNX has no bit cast for the repair, and no use for a gradient
+        return value  # the exporter has no bit cast for the repair, and no use for a gradient
     value = repair(value, functional.pad(live & (y[..., :-1] != y[..., 1:]), (1, 0), value=True))
 
     # The gradient ignores the repair. It comes from a sum that is zero, even where the result

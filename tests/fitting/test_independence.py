@@ -115,3 +115,19 @@ def test_real_copies():
     assert oc.metrics.nll(calibrator(x), labels) < 1.02 * oc.metrics.nll(
         x / calibrator.report.temperature, labels
     )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rare_events_are_not_taken_for_runs_or_copies(seed):
+    torch.manual_seed(seed)
+    z, labels = torch.randn(2000) - 3, (torch.arange(2000) % 400 == 7 * seed).long()
+    for rows in (50, 1000):
+        assert found(z[:rows], labels[:rows]).total == rows
+    labels = (torch.rand(2000) < 0.02).long()
+    order = torch.cat([torch.arange(2000), labels.nonzero()[:, 0].repeat(30)])
+    order = order[torch.randperm(len(order))]
+    assert found((z + 3 * labels)[order], labels[order])[1:] == (2000, ("copies",))
+
+
+def test_the_report_says_when_all_rows_are_one_image():
+    assert "one image or sequence" in oc.fit(*DEPENDENT["one long sequence"]()).report.notes[1]

@@ -270,3 +270,25 @@ def test_a_stream_never_holds_much_more_than_its_sample(monkeypatch):
     monkeypatch.setattr(Collected, "add", watched)
     oc.fit([(X, LABELS)] * 100, method="temperature", max_rows=500)
     assert 500 < max(held) <= 750
+
+
+def test_labels_of_one_class_teach_only_a_temperature():
+    with pytest.warns(UserWarning, match="Every label is 0"):
+        calibrator = oc.fit(torch.randn(400) - 1, torch.zeros(400))
+    assert calibrator.predict_proba(torch.tensor([10.0])) > 0.99
+
+
+def test_suppressing_a_class_that_no_label_names_is_a_warning():
+    x, labels = miscalibrated(600, 5)
+    with pytest.warns(UserWarning, match=r"No label is in the classes \[4\]"):
+        oc.fit(x[labels < 4], labels[labels < 4], keep_predictions=False)
+
+
+@pytest.mark.parametrize("width", [2, 5])
+def test_too_few_rows_to_change_predictions(width):
+    x, labels = miscalibrated(20, width)
+    calibrator = oc.fit(x, labels, keep_predictions=False)
+    assert calibrator.report.method == "temperature"
+    torch.testing.assert_close(
+        calibrator.predict_proba(x), (x / calibrator.report.temperature).softmax(1)
+    )

@@ -52,6 +52,8 @@ CALIBRATORS = {
         "multilabel",
     )
 }
+# With too few rows to learn from, the default map has no ramps.
+CALIBRATORS["fit-plain"] = lambda: oc.fit(*scores_for("auto", 20, 0)).requires_grad_()
 CALIBRATION_MODULES = {
     name: lambda make=make: shaken(make(6), 0.1) for name, make in MODULES.items()
 }
