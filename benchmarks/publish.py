@@ -12,15 +12,34 @@ ROOT = Path(__file__).resolve().parents[1]
 IMAGES = ROOT / "docs" / "images"
 # The sections whose timings the README quotes.
 QUOTED = ("headline", "modules", "calibrator", "integration")
+_PACKAGES = ("torch", "NumPy", "UMNN", "zuko", "probmetrics")
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def machine(results: dict[str, Record]) -> str:
-    line = (
-        "Measured on {date}: {cpu}, `{backend}`. torch {torch}, "
-        "NumPy {numpy}, UMNN {umnn}, zuko {zuko}, probmetrics {probmetrics}."
+    """One line for each machine, with the packages that any of its runs had."""
+    machines: dict[str, dict[str, None]] = {}
+    for run in (section["machine"] for section in results.values()):
+        packages = machines.setdefault("Measured on {cpu}, `{backend}`".format(**run), {})
+        packages |= {
+            f"{title} {run[title.lower()]}": None for title in _PACKAGES if run[title.lower()]
+        }
+    return "\n\n".join(
+        f"{name}, with {', '.join(packages)}." for name, packages in machines.items()
     )
-    return "\n\n".join(dict.fromkeys(line.format(**s["machine"]) for s in results.values()))
+
+
+def serving(results: dict[str, Record]) -> str:
+    """The calibrator's time on the fastest backend, as a multiple of temperature scaling's."""
+    records = results["calibrator"]["records"]
+    by_rows: dict[int, dict[int, str]] = {}
+    for r in records:
+        if r["backend"] == records[0]["backend"]:
+            by_rows.setdefault(r["rows"], {})[r["width"]] = (
+                f"{1 / tables.ratio(r['forward'], 'softmax'):.1f}"
+            )
+    lines = [[f"{rows} row{'s' * (rows > 1)}", *cells.values()] for rows, cells in by_rows.items()]
+    return tables.markdown(["Classes", *map(str, by_rows[records[0]["rows"]])], lines)
 
 
 def overview(results: dict[str, Record]) -> str:
@@ -35,7 +54,7 @@ def overview(results: dict[str, Record]) -> str:
 
 
 def table(name: str, results: dict[str, Record]) -> str:
-    if across_sections := {"machine": machine, "overview": overview}.get(name):
+    if across_sections := {"machine": machine, "overview": overview, "serving": serving}.get(name):
         return across_sections(results)
     return sections.find()[name].table(results[name]["records"])
 
