@@ -1,19 +1,16 @@
 """From collected rows to a calibrator: the temperature, the method, and the report."""
 
 import dataclasses
-import math
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from order_calib.fitting.advice import advise_on_bias
 from order_calib.fitting.collect import Collected
-from order_calib.fitting.cross_validation import Outcome
-from order_calib.fitting.family import Family, Problem, View
+from order_calib.fitting.family import Problem
 from order_calib.fitting.folds import Folds
 from order_calib.fitting.options import Options
 from order_calib.fitting.outliers import without_outliers
+from order_calib.fitting.reporting import with_grades, with_outcome
 from order_calib.fitting.start import Choices, Start, with_bend, with_zeros_near
 from order_calib.fitting.summary import Summary, kept_ranks, multiplicities
 from order_calib.fitting.temperature import fit_temperature
@@ -34,11 +31,6 @@ _ONE_CLASS = "Every label is {}, so only a temperature was fitted. Fit on rows o
 _ONE_EXAMPLE = (
     "All rows come from one image or sequence, so the gain is known only for more of that one. Fit "
     "on several to learn what holds for others."
-)
-_NOT_CONVERGED = (
-    "Training ran out of steps, so more of the gain may be left to find. The held-out figures are "
-    "those of this result, which is safe to use. Try another seed, or a simpler model: a larger "
-    "penalty, smaller hidden layers, or method='oi'."
 )
 
 
@@ -105,17 +97,17 @@ def calibrate(collected: Collected) -> tuple[Calibrator, str | None]:
 
     fitted, count = family.plain(), _fold_count(options, shape.num_classes)
     if not (family.learns and hopeful):
-        report = _graded(report, problem, family.view, family.viewed(family.start()))
+        report = with_grades(report, problem, family.view, family.viewed(family.start()))
     elif weights.sum() < _ROWS_A_FOLD * count * (1 - 1e-6) or examples.total < 2:
         notes.append(
             f"Too few rows for {count} folds of {_ROWS_A_FOLD} independent, equally weighted ones, "
             "so this is temperature scaling."
         )
-        report = _graded(report, problem, family.view, family.viewed(family.start()))
+        report = with_grades(report, problem, family.view, family.viewed(family.start()))
     else:
-        fitted, report = _cross_validated(
-            family, Folds(examples, weights, min(count, examples.total), generator), report, options
-        )
+        folds = Folds(examples, weights, min(count, examples.total), generator)
+        outcome = family.fit(folds)
+        fitted, report = outcome.map, with_outcome(report, problem, folds, outcome)
         if warning and report.metrics["result"]["nll"] < _UNDER_CHANCE * _chance(summary):
             warning = None
         if not report.keeps_order:
@@ -163,52 +155,3 @@ def _chance(summary: Summary) -> float:
     """The NLL of the best constant."""
     shares = summary.labels[summary.labels >= 0].bincount().double()
     return float(torch.special.entr(shares / shares.sum()).sum())
-
-
-def _graded(report: Report, problem: Problem, view: View, outputs: Tensor) -> Report:
-    named = {
-        "raw": view.scaled(1 / problem.slope),
-        "temperature": view.scaled(1),
-        "result": outputs,
-    }
-    metrics = {name: view.grades(each, problem.weights) for name, each in named.items()}
-    # JSON has no infinity.
-    return dataclasses.replace(
-        report,
-        metrics={
-            name: row for name, row in metrics.items() if all(map(math.isfinite, row.values()))
-        },
-    )
-
-
-def _cross_validated(
-    family: Family, folds: Folds, report: Report, options: Options
-) -> tuple[nn.Module, Report]:
-    outcome: Outcome = family.fit(folds)
-    view = outcome.view
-    baseline, losses = view.losses(view.scaled(1)), view.losses(outcome.outputs)
-    gain = folds.gain(folds.totals(baseline - losses))
-    scores = {**outcome.scores, "temperature": folds.mean(baseline), "blend": folds.mean(losses)}
-    names = dict.fromkeys(["temperature", *scores])
-    fields: dict[str, Any] = {
-        "folds": folds.count,
-        "held_out_nll": {name: scores[name] for name in names if math.isfinite(scores[name])},
-    }
-    notes = []
-    if outcome.shares.get("temperature") == 1:
-        notes.append("Nothing gained enough on held-out folds, so this is temperature scaling.")
-    else:
-        fields |= {
-            "method": "blend" if options.method == "auto" else options.method,
-            "keeps_order": outcome.keeps_order,
-            "converged": outcome.converged,
-            "weights": outcome.shares,
-            "gain": float(gain.mean),
-            "gain_interval": (float(gain.at_least()), float(gain.at_least(-1))),
-            "settings": outcome.settings,
-        }
-        notes += [_NOT_CONVERGED] * (not outcome.converged)
-    if outcome.keeps_order and options.keep_predictions is not False:
-        notes += advise_on_bias(family.problem, folds, outcome)
-    report = dataclasses.replace(report, notes=tuple(notes), **fields)
-    return outcome.map, _graded(report, family.problem, view, outcome.outputs)
