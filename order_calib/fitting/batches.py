@@ -33,6 +33,12 @@ def batches(
 
     for item in loader:
         args, keywords, labels = _split(item, next_token)
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and keywords:
+            if next_token:
+                raise ValueError(
+                    "An encoder-decoder lines its logits up with the labels. Leave out next_token."
+                )
+            keywords["labels"] = labels  # without them, it would decode its source
         modes = [(module, module.training) for module in model.modules()]
         try:
             with torch.no_grad():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sized
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -35,6 +35,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         estimator_, response_method_: The fitted classifier, and its method that gives the scores.
         calibrator_: The result of `oc.fit`, with its `report`.
     """
+
+    # Under metadata routing, groups arrive without being asked for.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
     def __init__(
         self,

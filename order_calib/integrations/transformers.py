@@ -140,6 +140,10 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **keywords: An
             "model.push_to_hub(), which uploads both."
         )
     result = type(model).save_pretrained(model, save_directory, *args, **keywords)
-    if served and keywords.get("is_main_process", True):
-        storage.save(served.calibrator, Path(save_directory) / FILE_NAME)
+    if keywords.get("is_main_process", True):
+        path = Path(save_directory) / FILE_NAME
+        if served:
+            storage.save(served.calibrator, path)
+        elif storage.is_calibrator(path):  # it belongs to the model that was just replaced
+            path.unlink()
     return result

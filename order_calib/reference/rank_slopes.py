@@ -111,7 +111,8 @@ def see(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: Weights) -
         functional.pad(row_ramps, (0, 1), value=1.0),
         middles[..., None].clamp(*weights.gap_edges.unbind(1)),
         (1 + bent[..., 1 : count + 1] - bent[..., :count]).reciprocal().square(),
-        classes,
+        # Flattening a slice would fix the batch size of a program that is exported from one row.
+        classes.clone(memory_format=torch.contiguous_format),
     )
 
 
@@ -125,22 +126,22 @@ def log_factors(seen: Seen, weights: Weights, class_weights: Tensor | None) -> T
     if class_weights is None:
         return _plus_product(by_depth, controls, weights.basis.T)
 
-    def own(column: int, classes: Tensor) -> Tensor:
-        table = class_weights[..., column]
-        return table.gather(-1, classes.flatten().expand(*table.shape[:-1], -1)).unflatten(
-            -1, classes.shape
-        )
-
     classes = seen.classes
+
+    def own(column: int) -> Tensor:
+        table = class_weights[..., column]
+        flat = table.gather(-1, classes.view(-1).expand(*table.shape[:-1], -1))
+        return flat.view(*table.shape[:-1], *classes.shape)
+
     controls = controls + class_weights[..., :CONTROLS].index_select(-2, classes[:, 0])
-    upper, lower = classes[:, :-1], classes[:, 1:]
+    bias = own(BIAS)
     by_class = (
-        own(ABOVE, upper)
-        + own(BELOW, lower)
-        + (own(BIAS, upper) - own(BIAS, lower)) * seen.closeness
+        own(ABOVE)[..., :-1]
+        + own(BELOW)[..., 1:]
+        + (bias[..., :-1] - bias[..., 1:]) * seen.closeness
     )
     leading = torch.eye(
-        upper.shape[1], weights.basis.shape[0], dtype=controls.dtype, device=controls.device
+        by_class.shape[-1], weights.basis.shape[0], dtype=controls.dtype, device=controls.device
     )
     return _plus_product(
         by_depth, torch.cat([controls, by_class], -1), torch.cat([weights.basis.T, leading])

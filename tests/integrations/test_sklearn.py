@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.model_selection import (
     GridSearchCV,
+    GroupKFold,
     KFold,
     RepeatedKFold,
     TimeSeriesSplit,
@@ -181,3 +182,13 @@ def test_frames_searches_and_joblib(tmp_path):
         parallel = clone(model).set_params(n_jobs=2).fit(X, y)
     for other in (joblib.load(tmp_path / "model"), parallel):
         assert (other.predict_proba(X) == model.predict_proba(X)).all()
+
+
+def test_a_search_routes_groups_to_the_calibrator():
+    X, y = data()
+    with sklearn.config_context(enable_metadata_routing=True):
+        search = GridSearchCV(
+            CalibratedClassifier(GaussianNB(), cv=2), {"method": ["temperature"]}, cv=GroupKFold(2)
+        )
+        search.fit(X, y, groups=np.arange(300) % 60)
+    assert search.best_estimator_.calibrator_.report.examples == 60

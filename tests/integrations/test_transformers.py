@@ -182,3 +182,25 @@ def test_no_upload_leaves_the_calibrator_behind(calibrator, tmp_path, monkeypatc
     with pytest.raises(ValueError, match=r"model\.push_to_hub\(\)"):
         model.save_pretrained(tmp_path, push_to_hub=True)
     assert not calls
+
+
+def test_a_removed_calibrator_leaves_the_folder(calibrator, tmp_path):
+    model = attach(classifier(), calibrator)
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / FILE_NAME).exists()
+    attach(model, None).save_pretrained(tmp_path)
+    assert not (tmp_path / FILE_NAME).exists()
+
+
+@torch.no_grad()
+def test_batches_gives_an_encoder_decoder_its_targets():
+    sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=len(WORDS), decoder_start_token_id=0, **sizes)
+    model, batch = (
+        transformers.T5ForConditionalGeneration(config).eval(),
+        {"input_ids": PROMPTS, "labels": PROMPTS[:, :2] + 1},
+    )
+    ((logits, labels),) = oc.batches(model, [batch])
+    assert torch.equal(logits, model(**batch).logits) and labels is batch["labels"]
+    with pytest.raises(ValueError, match="Leave out next_token"):
+        next(oc.batches(model, [batch], next_token=True))

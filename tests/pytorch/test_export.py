@@ -52,6 +52,14 @@ def test_onnx_runtime_gives_the_same_predictions_and_probabilities(name, tmp_pat
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
+def test_an_export_from_one_row_takes_any_batch():
+    module, x = SUBJECTS["fit-head"]().eval(), sample("fit-head")
+    assert module.map.by_class
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.onnx.export(module, (x[:1],), dynamic_shapes=shapes, verbose=False)
+    torch.testing.assert_close(program(x)[0], module(x), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_calibrator_gives_the_same_results():
     module, x = SUBJECTS["fit-auto"](), inputs("fit-auto")
