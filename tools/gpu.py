@@ -26,12 +26,15 @@ LOG_LINES = 40
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--backend", "cuda"]
 KERNEL_TESTS = ["tests/ops", "tests/nn"]
-# Without this, the reference would pass every check and be timed as the kernels.
-ASSERT_BACKEND = """
-import sys, torch, order_calib as oc
+ASSERT_GPU = """
+import sys, torch
 if not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} in {sys.executable} sees no GPU")
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+"""
+# Without this, the reference would pass every check and be timed as the kernels.
+ASSERT_BACKEND = """
+import sys, torch, order_calib as oc
 if (name := oc.backend(torch.zeros(1, device="cuda"))) != "cuda":
     sys.exit(f"the GPU's backend is {name!r}, and not the CUDA kernels")
 """
@@ -176,7 +179,11 @@ def main() -> int:
     if unknown := set(args.stages) - set(names):
         parser.error(f"there is no stage {unknown.pop()}; the stages are {', '.join(names)}")
     output = args.output.resolve()
-    required = {"build": build(), "backend": Stage([[PYTHON, "-c", ASSERT_BACKEND]])}
+    required = {
+        "gpu": Stage([[PYTHON, "-c", ASSERT_GPU]]),
+        "build": build(),
+        "backend": Stage([[PYTHON, "-c", ASSERT_BACKEND]]),
+    }
     chosen = {name: stages(output)[name] for name in args.stages or names[:-1]}
     exit_on_termination()
     return run_all(required, chosen, output, args.seconds)
