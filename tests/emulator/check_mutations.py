@@ -40,7 +40,7 @@ MUTATIONS = [
         "row.logit(row.first + kCount)",
         "row.logit(row.first + kCount - 1)",
         "test_gradients.py",
-        WRONG,
+        "jacobian mismatch",
     ),
     ("top.cu", "me == k - 1", "me == k - 2", "test_head.py", WRONG),
 ]
