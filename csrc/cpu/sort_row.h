@@ -23,12 +23,13 @@ class Grid {
   // Reads up to a vector past the end of x.
   Grid(const T* x, int count, int points) : last_(static_cast<T>(points - 1)) {
     V high = splat<V>(-kLargest<T>), low = splat<V>(kLargest<T>);
-    for (int i = 0; i < count; i += kLanes<T>) {
-      const V loaded = load<V>(x + i);
-      const V v = iota<V>() < static_cast<T>(count - i) ? loaded : splat<V>(kNaN<T>);
+    const auto include = [&](V v) OC_INLINED {
       high = Max{}(v, high);
-      low = Min{}(v > kMask ? v : low, low);
-    }
+      low = Min{}(v > kMask ? v : splat<V>(kLargest<T>), low);
+    };
+    int i = 0;
+    for (; i + kLanes<T> < count; i += kLanes<T>) include(load<V>(x + i));
+    include(iota<V>() < static_cast<T>(count - i) ? load<V>(x + i) : splat<V>(kNaN<T>));
     top_ = reduce(high, Max{})[0];
     const T range = top_ - reduce(low, Min{})[0];
     scale_ = range > 0 ? lesser((last_ - 1) / range, kLargest<T>) : 1;

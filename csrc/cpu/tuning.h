@@ -15,8 +15,8 @@ constexpr int short_cut_width(int lanes) { return lanes >= 16 ? 16 : lanes >= 8 
 // How many tiles ahead that kernel fetches its memory.
 constexpr int kTilesAhead = 4;
 
-// The vectors that a walk takes at a time. Only AVX-512 has the registers for four.
-constexpr int walk_vectors(int vector_bytes) { return vector_bytes == 64 ? 4 : 2; }
+// The vectors that a walk takes at a time. AVX2 spills at four, and is still faster for it.
+constexpr int walk_vectors(int vector_bytes) { return vector_bytes >= 32 ? 4 : 2; }
 
 // The widest row that one sorting network takes. Wider rows are dealt into buckets first.
 constexpr int kNetworkWidth = 4096;
