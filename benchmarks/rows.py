@@ -120,7 +120,7 @@ def run(case: Case, device: torch.device, x: Tensor | None = None) -> Record:
     training["copy"] = functools.partial(torch.empty_like(source).copy_, source)
     if device.type == "cpu":
         training["numpy.argsort"] = functools.partial(np.argsort, x.float().numpy(), dim)
-        for backend in backends.available() if case.group == "headline" else []:
+        for backend in backends.available()[1:] if case.group == "headline" else []:
             if backend.name == "cpu-avx2":
                 training["avx2"] = backends.use(backend)(training["ours"])
     return dataclasses.asdict(case) | {
