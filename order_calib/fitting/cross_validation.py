@@ -117,12 +117,10 @@ def _blend(family: "Family", folds: Folds, stacked: Tensor) -> tuple[list[float]
     points = stacked.new_tensor(grid)
 
     baseline = family.losses(stacked[0])
-    gains = torch.stack(
-        [
-            folds.totals(baseline - family.losses(torch.tensordot(point, stacked, 1)))
-            for point in points
-        ]
-    )
+    # One tensor for all points: a small one for each would pin the heap between the large ones.
+    gains = torch.stack([folds.totals(baseline)] * len(points))
+    for point, totals in zip(points, gains, strict=True):
+        totals.copy_(folds.totals(baseline - family.losses(torch.tensordot(point, stacked, 1))))
 
     def best(without: int | None) -> int:
         return int(folds.gain(gains, without).at_least(_CAUTION).nan_to_num(-math.inf).argmax())
