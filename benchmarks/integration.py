@@ -83,9 +83,9 @@ def integration(device: torch.device, logits: Path) -> Iterator[Record]:
                 "hidden": width,
                 "count": count,
                 "forward": race(
-                    {name: forward(f, x) for name, (f, _) in contenders.items()}, device, 5
+                    {name: forward(f, x) for name, (f, _) in contenders.items()}, device
                 ),
-                "both": race(training, device, 5),
+                "both": race(training, device),
                 "peak_bytes_at_ten_times_the_steps": peak_bytes(longer, device),
             }
 

@@ -15,7 +15,7 @@ Record = dict[str, Any]
 ROUNDS = 11
 # A race is steady when every call's interquartile range is at most this share of its median.
 STEADY_SPREAD = 0.1
-_ATTEMPTS = 4
+_ATTEMPTS = 6
 # Past this, which a table shows as ±10 %, a timing is not quoted in the README.
 QUOTABLE_SPREAD = 0.2
 # Each contender's turn in a round lasts at least this long.

@@ -10,8 +10,9 @@ from benchmarks.measure import Record, unsteady
 
 ROOT = Path(__file__).resolve().parents[1]
 IMAGES = ROOT / "docs" / "images"
-# The sections whose timings the README quotes.
+# The sections whose timings the README quotes. Of integration it quotes one network.
 QUOTED = ("headline", "modules", "calibrator", "integration")
+_QUOTED_HIDDEN = 50
 _PACKAGES = ("torch", "NumPy", "UMNN", "zuko", "probmetrics")
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -53,9 +54,24 @@ def overview(results: dict[str, Record]) -> str:
     return tables.markdown(["Rows × classes", *shapes], rows)
 
 
+def quoted(name: str, results: dict[str, Record]) -> list[Record]:
+    records = results[name]["records"]
+    return [r for r in records if name != "integration" or r["hidden"] == _QUOTED_HIDDEN]
+
+
+def integrals(results: dict[str, Record]) -> str:
+    """`integrate` against the faster of the two other packages."""
+    gains = " and ".join(
+        f"**{tables.times(r['both'], 'UMNN', 'zuko')}** as fast for {r['count']:,} integrals"
+        for r in quoted("integration", results)
+    )
+    network = _QUOTED_HIDDEN, _QUOTED_HIDDEN
+    return f"Against the faster of UMNN and zuko, `integrate` on a {network} network is {gains}."
+
+
 def table(name: str, results: dict[str, Record]) -> str:
-    if across_sections := {"machine": machine, "overview": overview, "serving": serving}.get(name):
-        return across_sections(results)
+    if summary := {f.__name__: f for f in (machine, overview, serving, integrals)}.get(name):
+        return summary(results)
     return sections.find()[name].table(results[name]["records"])
 
 
@@ -127,7 +143,7 @@ def plot_curves(results: dict[str, Record]) -> None:
 
 def main() -> None:
     results = json.loads((ROOT / "benchmarks" / "results" / "cpu.json").read_text())
-    if noisy := [name for name in QUOTED if unsteady(results[name]["records"])]:
+    if noisy := [name for name in QUOTED if unsteady(quoted(name, results))]:
         raise SystemExit(
             "The README's figures need steady timings. On a quiet machine, run "
             f"`python -m benchmarks {' '.join(noisy)}`."
