@@ -10,8 +10,14 @@ namespace {
 
 OC_DEVICE bool in_any_lane(bool flag) { return __ballot_sync(0xffffffff, flag); }
 
+// The threads that the forward pass leaves registers for. Left to itself, ptxas aims for more, and
+// then spills.
+template <class T>
+constexpr int kForwardThreads = sizeof(T) == 4 ? 1024 : 512;
+
 template <class Network, class T = typename Network::Number>
-__global__ void __launch_bounds__(Network::kThreads) monotonic_forward(MonotonicArgs args) {
+__global__ void __launch_bounds__(Network::kThreads, kForwardThreads<T> / Network::kThreads)
+    monotonic_forward(MonotonicArgs args) {
   Arena shared(shared_memory);
   Network network(shared, args);
   const Element element(args, blockIdx.x);

@@ -17,8 +17,11 @@ struct Join {
   bool as_probabilities;
 };
 
+// Left to itself, ptxas aims for six blocks an SM, and then spills on sm_80.
+constexpr int kTotalBlocks = 5;
+
 template <class T>
-__global__ void __launch_bounds__(kWideThreads)
+__global__ void __launch_bounds__(kWideThreads, kTotalBlocks)
     total_kernel(ServeRowsArgs args, Heads<T> heads, double* totals) {
   Arena shared(shared_memory);
   const BlockGroup block(shared, kWideThreads);
