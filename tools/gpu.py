@@ -173,8 +173,13 @@ def main() -> int:
     parser.add_argument(
         "stages", nargs="*", help=f"of {', '.join(names)}; the default is all but the last"
     )
-    parser.add_argument("--output", type=Path, default=BUILD / "results")
-    parser.add_argument("--seconds", type=float, default=DEADLINE_SECONDS, help="the deadline")
+    parser.add_argument("--output", type=Path, default=BUILD / "results", help="a folder")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=DEADLINE_SECONDS,
+        help="the deadline (default: %(default)s)",
+    )
     args = parser.parse_args()
     if unknown := set(args.stages) - set(names):
         parser.error(f"there is no stage {unknown.pop()}; the stages are {', '.join(names)}")

@@ -35,7 +35,10 @@ def main() -> int:
         kernels = sorted(itertools.chain(*pool.map(lambda job: compile_kernels(*job), jobs)))
     for name, architecture, registers, local in kernels:
         print(f"{name:64} {architecture} {registers:4} registers {local:4} local bytes")
-    return int(not kernels or any(local for *_, local in kernels))
+    spills = [f"{name} on {architecture}" for name, architecture, _, local in kernels if local]
+    print("", *(f"SPILLS: {each}" for each in spills), sep="\n")
+    print(f"{len(spills)} of {len(kernels)} spill.")
+    return int(not kernels or bool(spills))
 
 
 if __name__ == "__main__":

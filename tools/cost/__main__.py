@@ -24,7 +24,9 @@ Passes = dict[str, list[model.Launch]]
 
 HEADER = """\
 For each element: thread instructions, avoidable shared wavefronts, and 32-byte sectors asked for.
-In ms for 2^24 elements on an H100: the time of each unit of an SM.
+In ms for 2^24 elements on an H100: the time of each unit of an SM. "memory" is the one that loads
+and stores. A case's bound adds the busiest unit of each pass, and is followed by its budget.
+"f 2x" is a kernel that the forward pass launches twice, and "b" the backward pass.
 """
 COLUMNS = ("instr", "confl", "sectors", "regs", "occup", "issue", "alu", "special", "memory")
 LABEL_WIDTH = 44
@@ -106,8 +108,9 @@ def main() -> int:
     )
     args = parser.parse_args()
     cases = [c for c in all_cases() if any(fnmatch.fnmatch(c.name, name) for name in args.cases)]
-    if not cases:
-        parser.error(f"the cases are {', '.join(case.name for case in all_cases())}")
+    names = [case.name for case in all_cases()]
+    if unknown := [name for name in args.cases if not fnmatch.filter(names, name)]:
+        parser.error(f"there is no case {unknown[0]}; the cases are {', '.join(names)}")
     if reason := harness.absence(args.kernels):
         print(f"Nothing was counted. {reason}")
         return harness.required()
