@@ -17,11 +17,9 @@ struct Join {
   bool as_probabilities;
 };
 
-// Left to itself, ptxas aims for six blocks an SM, and then spills on sm_80.
-constexpr int kTotalBlocks = 5;
-
+// With no count of blocks, ptxas aims for six, and then spills on sm_80.
 template <class T>
-__global__ void __launch_bounds__(kWideThreads, kTotalBlocks)
+__global__ void __launch_bounds__(kWideThreads, kResidentBlocks<T>)
     total_kernel(ServeRowsArgs args, Heads<T> heads, double* totals) {
   Arena shared(shared_memory);
   const BlockGroup block(shared, kWideThreads);
