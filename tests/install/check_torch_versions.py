@@ -39,6 +39,7 @@ def test_the_wheel_passes(source, tmp_path, torch):
             "pytest",
             "onnxscript",
             "onnxruntime",
+            "scikit-learn",
         )
         print(run(python, "-m", "order_calib", "check", cwd=tmp_path).stdout)
         assert " passed" in run(python, "-m", "pytest", "-q", "--quick", *TESTS, cwd=source).stdout
