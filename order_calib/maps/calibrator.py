@@ -96,7 +96,7 @@ class Calibrator(nn.Module):
             checks.check_classes(x, dim, 1 if self.binary else self.num_classes)
         # The minimum of float16 is a mask at any level.
         level = MASK_LEVEL if x.dtype == torch.float16 else self.mask_level
-        if isinstance(fitted, RankSlopes | ClassStage) or (lone and isinstance(fitted, Curves)):
+        if isinstance(fitted, (RankSlopes, ClassStage)) or (lone and isinstance(fitted, Curves)):
             return fitted.serve(x, dim, Reading(self.probabilities, level, as_probabilities))  # type: ignore[arg-type]
         if dim is None or self.binary:
             pair = self._rows(labelled.two_columns(x, self.probabilities), level)

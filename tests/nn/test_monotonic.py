@@ -70,7 +70,7 @@ def _trained(features):
 
 def trained(features=0):
     """Fitted to a curve with long flat parts, which moving nodes learn by falling."""
-    return copy.deepcopy(_trained(features)).to(torch.get_default_device())
+    return copy.deepcopy(_trained(features)).to(torch.empty(0).device)
 
 
 def sweep(f, dtype):
