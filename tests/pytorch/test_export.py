@@ -52,6 +52,7 @@ def test_onnx_runtime_gives_the_same_predictions_and_probabilities(name, tmp_pat
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.xfail(torch.__version__ < "2.10", reason="torch 2.9 fixes a batch size of 1")
 def test_an_export_from_one_row_takes_any_batch():
     module, x = SUBJECTS["fit-head"]().eval(), sample("fit-head")
     assert module.map.by_class
