@@ -1,7 +1,11 @@
 """Fast, exact, order-preserving calibration for PyTorch."""
 
+from order_calib import interrupts  # noqa: F401  (before anything that imports torch)
+
+# isort: split
 from order_calib import metrics, nn, plots, reference
 from order_calib.backends import backend
+from order_calib.export import export_onnx
 from order_calib.fitting.batches import batches
 from order_calib.fitting.fit import fit
 from order_calib.maps.calibrator import Calibrator
@@ -20,6 +24,7 @@ __all__ = [
     "backend",
     "batches",
     "cumsum_unsort",
+    "export_onnx",
     "fit",
     "integrate",
     "load",

@@ -1,217 +1,181 @@
 """What each command does. Each returns its result for --json, and as text."""
 
-import argparse
-import dataclasses
 import warnings
-from collections.abc import Sequence
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import order_calib as oc
 from order_calib import files, storage
-from order_calib.cli import check, data, evaluation
+from order_calib.cli import archives, check, data, evaluation, names
+from order_calib.cli.evaluation import Result
 from order_calib.cli.split import Request, Split
 from order_calib.labelled import Batch, Resemblance
 from order_calib.metrics import scoring
-
-Result = tuple[dict[str, Any], str]
 
 # The classes of one score are named after its column, so that it can be found again.
 _NEGATIVE = "not "
 
 
-def run_fit(args: argparse.Namespace) -> Result:
-    _check_outputs(args, args.output, args.plot)
-    if (
-        args.output.is_file()
-        and args.output.stat().st_size
-        and not storage.is_calibrator(args.output)
-    ):
-        raise FileExistsError(
-            f"{args.output} exists and is not a calibrator. Remove it, or choose another name."
-        )
+def run_fit(args: Namespace) -> Result:
+    exists = args.output.is_file() and args.output.stat().st_size
+    if exists and not storage.is_calibrator(args.output):
+        raise FileExistsError(f"{args.output} exists and is not a calibrator. Choose another name.")
     splits = data.read(args.data, _request(args))
     split, test = splits.get("") or splits.get("val"), splits.get("test")
     if split is None:
-        raise ValueError(
-            f"{args.data} has only a test split. To fit, it needs logits or val_logits."
-        )
-    _need_labels(split)
-    test = test if test is not None and test.labels is not None else None
-    reading = {name: getattr(args, name) for name in ("dim", "ignore_index", "multilabel")}
-    reading["probabilities"] = split.probabilities or args.probabilities
-    if test is not None:
-        _check_kind(test, reading, f"{split.read_as['scores'][0]} would fit a calibrator that")
-
-    options = {name: getattr(args, name) for name in ("method", "keep_predictions", "max_rows")}
-    options |= reading | {"seed": args.seed, "class_names": _class_names(split)}
-
-    def fit(rows: Split) -> oc.Calibrator:
-        return oc.fit(
-            rows.scores, rows.labels, sample_weight=rows.weights, groups=rows.groups, **options
-        )
-
+        raise ValueError(f"{args.data} has only a test split. To fit, it needs val_logits.")
+    reading, classes = _reading(args, split), split.class_names
+    if not classes and split.table and split.table.has_header:
+        classes = _NEGATIVE + split.read_as["scores"][0], split.read_as["scores"][0]
+    options = {name: vars(args)[name] for name in ("method", "keep_predictions", "max_rows")}
+    options |= reading | {"seed": args.seed, "class_names": classes}
     with split.naming_rows():
-        calibrator = fit(split)
+        calibrator = oc.fit(split.scores, split.labels, **split.weighting(), **options)
     table: dict[str, Any] = {}
     text, scored = "", "There are too few independent rows to hold any out, so nothing was scored."
-    if test is not None:
+    if test is not None and test.labels is not None:
+        _check_kind(test, reading, f"They must be of the same kind as {split.listed('scores')}.")
         table, text = evaluation.evaluate(args, calibrator, test)
         scored = "Scored on the file's test split."
     elif parts := evaluation.hold_out(split, reading, args.seed):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the first fit has given them
-            on_the_rest = fit(parts[0])
+            on_the_rest = oc.fit(split.scores, split.labels, **parts[0].weighting(), **options)
         table, text = evaluation.evaluate(args, on_the_rest, parts[1])
         scored = "Scored on a fifth of the rows, by a fit on the rest. The saved one saw them all."
     elif args.plot is not None:
         raise ValueError("There are too few independent rows to hold any out for --plot.")
-
     oc.save(calibrator, args.output)
     assert calibrator.report is not None
-    result = {"output": str(args.output), "report": calibrator.report.to_dict(), "scored": scored}
-    return _with_reading(
-        split, result | table, str(calibrator.report), text, f"{scored}\nSaved {args.output}."
-    )
+    table |= {"output": str(args.output), "report": calibrator.report.to_dict(), "scored": scored}
+    return _shown(split, table, str(calibrator.report), text, f"{scored}\nSaved {args.output}.")
 
 
-def run_apply(args: argparse.Namespace) -> Result:
-    _check_outputs(args, args.output)
-    if args.output.suffix.lower() not in data.WRITABLE:
-        raise ValueError(f"The output must end in one of {data.WRITABLE}, and it is {args.output}.")
+def run_apply(args: Namespace) -> Result:
+    if not names.table_format(args.output) and args.output.suffix.lower() not in (".npy", ".npz"):
+        raise ValueError(f"{args.output} must end in .npy, .npz, .csv, .tsv or .parquet.")
     calibrator, split = _calibrator_and_split(args, scored=False)
     out = calibrator.predict_proba(split.scores) if args.proba else calibrator(split.scores)
     name = "probs" if args.proba else "logits"
-    with files.replacing(args.output) as draft:
-        data.write(draft, name, out, split, calibrator.class_names)
+    data.write(args.output, out.detach().numpy(), name, split, calibrator.class_names or ())
     result = {"output": str(args.output), "holds": name, "shape": list(out.shape)}
-    return _with_reading(
-        split, result, f"Wrote calibrated {name} of shape {tuple(out.shape)} to {args.output}."
-    )
+    text = f"Wrote calibrated {name} of shape {tuple(out.shape)} to {args.output}."
+    return _shown(split, result, text)
 
 
-def run_evaluate(args: argparse.Namespace) -> Result:
-    _check_outputs(args, args.plot)
-    calibrator, split = _calibrator_and_split(args, scored=True)
-    _need_labels(split)
-    return _with_reading(split, *evaluation.evaluate(args, calibrator, split))
+def run_evaluate(args: Namespace) -> Result:
+    first = args.calibrator
+    is_data = first and (names.table_format(first) or first.suffix.lower() in archives.SUFFIXES)
+    if is_data and not (args.labels or storage.is_calibrator(first)):
+        args.calibrator, args.data, args.labels = None, first, args.data
+    if args.calibrator:
+        calibrator, split = _calibrator_and_split(args, scored=True)
+        return _shown(split, *evaluation.evaluate(args, calibrator, split))
+    *_, split = data.read(args.data, _request(args)).values()
+    return _shown(split, *evaluation.audit(args, split, _reading(args, split)))
 
 
-def run_check(args: argparse.Namespace) -> Result:
+def run_export(args: Namespace) -> Result:
+    if args.output.suffix.lower() != ".onnx":
+        raise ValueError(f"{args.output} must end in .onnx.")
+    oc.export_onnx(_load(args.calibrator), args.output)
+    return {"output": str(args.output)}, f"Wrote {args.output}, which agrees in onnxruntime."
+
+
+def run_check(args: Namespace) -> Result:
     result = check.run_check()
     return result, check.describe(result)
 
 
-def _with_reading(split: Split, result: dict[str, Any], *paragraphs: str) -> Result:
-    read = {role.replace(" ", "_"): found for role, found in split.read_as.items()}
-    text = "\n\n".join(filter(None, [split.describe(), *paragraphs]))
-    return result | {"read": read | {"notes": split.notes}}, text
+def _shown(split: Split, result: dict[str, Any], *paragraphs: str) -> Result:
+    """Adds what was read as what."""
+    read = {role: found for role, found in split.read_as.items() if found}
+    lines = [f"{role + ':':13}{split.listed(role)}" for role in read]
+    text = "\n  ".join([f"Read {split.path}:", *lines, *split.notes])
+    read = {role.replace(" ", "_"): found for role, found in read.items()} | {"notes": split.notes}
+    return result | {"read": read}, "\n\n".join(filter(None, [text, *paragraphs]))
 
 
-def _request(args: argparse.Namespace, **known: Any) -> Request:
-    fields = {field.name for field in dataclasses.fields(Request)}
-    return Request(**{name: value for name, value in vars(args).items() if name in fields} | known)
+def _request(args: Namespace, **known: Any) -> Request:
+    columns = {role: wanted for role in names.OPTIONS if (wanted := vars(args).get(f"as {role}"))}
+    options = {name: value for name, value in vars(args).items() if name in vars(Request())}
+    return Request(**options | known | {"columns": columns})
 
 
-def _class_names(split: Split) -> Sequence[str] | None:
-    if split.class_names or split.table is None or not split.table.has_header:
-        return split.class_names
-    column = split.read_as["scores"][0].strip()
-    return _NEGATIVE + column, column
+def _reading(args: Namespace, split: Split) -> dict[str, Any]:
+    """How to take the scores, where no calibrator says so."""
+    reading = {name: vars(args)[name] for name in ("dim", "ignore_index", "multilabel")}
+    said = split.probabilities or None if args.probabilities is None else args.probabilities
+    reading["probabilities"] = said
+    _check_kind(split, reading, "Say which they are with --probabilities or --logits.")
+    return reading
 
 
-def _need_labels(split: Split) -> None:
-    if split.labels is None:
+def _load(path: Path) -> oc.Calibrator:
+    if not isinstance(found := oc.load(path), oc.Calibrator):
+        raise ValueError(f"{path} holds a bare {type(found).__name__}, and no result of fit.")
+    return found
+
+
+def _calibrator_and_split(args: Namespace, scored: bool) -> tuple[oc.Calibrator, Split]:
+    calibrator = _load(args.calibrator)
+    reading: dict[str, Any] = {"dim": calibrator.dim, "multilabel": calibrator.multilabel}
+    classes = calibrator.class_names or ()
+    width = 1 if calibrator.binary else calibrator.num_classes
+    request = _request(args, **reading, scored=scored, known_width=width, known_columns=classes)
+    if calibrator.binary and classes:
+        is_column = classes[0] == _NEGATIVE + classes[1]
+        request.known_columns = classes[1:] if is_column else ()
+        request.class_names = request.class_names or (None if is_column else classes)
+    *_, split = data.read(args.data, request).values()
+    if split.width(calibrator.dim) != width:
         raise ValueError(
-            f"{split.path} has no labels. Name a file of them after it, or for a table, a column "
-            "with --label-column."
+            f"{args.calibrator} takes {'one score a row' if width == 1 else f'{width} classes'}, "
+            f"and {args.data} has {split.width(calibrator.dim)}: {split.listed('scores')}."
         )
-
-
-def _calibrator_and_split(args: argparse.Namespace, scored: bool) -> tuple[oc.Calibrator, Split]:
-    calibrator = oc.load(args.calibrator)
-    if not isinstance(calibrator, oc.Calibrator):
-        raise ValueError(
-            f"{args.calibrator} holds a bare {type(calibrator).__name__}, and not a result of fit."
-        )
-    reading: dict[str, Any] = {
-        "dim": calibrator.dim,
-        "multilabel": calibrator.multilabel,
-    }
-    classes = calibrator.class_names
-    request = _request(args, **reading, scored=scored)
-    if not calibrator.binary:
-        request.known_columns = classes
-    elif classes and classes[0] == _NEGATIVE + classes[1]:
-        request.known_columns = classes[1:]
-    else:
-        request.class_names = request.class_names or classes
-    splits = data.read(args.data, request)
-    split = splits.get("test") or next(iter(splits.values()))
-
-    width, wanted = split.width(calibrator.dim), 1 if calibrator.binary else calibrator.num_classes
-    if width != wanted:
-        raise ValueError(
-            f"{args.calibrator} takes {'one score a row' if wanted == 1 else f'{wanted} classes'}, "
-            f"and {args.data} has {width}: {split.listed('scores')}."
-            + " Name the right columns with --score-columns."
-            * (split.table is not None)
-        )
-    if args.probabilities is not None and args.probabilities != calibrator.probabilities:
+    if args.probabilities not in (None, calibrator.probabilities):
         raise ValueError(f"{args.calibrator} was fitted on the other of logits and probabilities.")
     reading["probabilities"] = calibrator.probabilities or args.probabilities
-    reading["ignore_index"] = request.ignore_index
-    _check_kind(split, reading, str(args.calibrator))
+    reading |= {"ignore_index": request.ignore_index} if scored else {}
+    takes = "probabilities" if calibrator.probabilities else "logits. If these are, pass --logits"
+    _check_kind(split, reading, f"{args.calibrator} takes {takes}.")
+    split.probabilities = calibrator.probabilities
     return calibrator, split
 
 
-def _check_kind(split: Split, reading: dict[str, Any], taker: str) -> None:
-    """Refuses rows that cannot be calibrated, and scores of the other kind than `taker` takes."""
-    said = reading["probabilities"]
-    if split.probabilities and not said:
-        raise ValueError(
-            f"{taker} takes logits, and {split.listed('scores')} in {split.path} holds "
-            "probabilities. Give the same kind of scores to both."
-        )
-    if split.labels is None:
-        batch = scoring.unlabelled(split.scores, reading["dim"], reading["multilabel"], said)
+def _check_kind(split: Split, reading: dict[str, Any], advice: str) -> None:
+    """Refuses rows that cannot be calibrated, and scores of another kind than `reading` says."""
+    said, resemblance, percent = reading["probabilities"], Resemblance(), Resemblance()
+    if split.labels is not None:
+        batch = Batch(split.scores, split.labels, split.arrays.get("sample_weight"), **reading)
+    elif "ignore_index" in reading:
+        raise ValueError(f"{split.path} has no labels. Name a file of them after it.")
     else:
-        batch = Batch(split.scores, split.labels, split.weights, **reading)
-    resemblance = Resemblance()
+        batch = scoring.unlabelled(split.scores, reading["dim"], reading["multilabel"], said)
     try:
         with split.naming_rows():
             for chunk in batch.chunks():
                 resemblance = resemblance.with_chunk(batch, chunk)
-    except ValueError as error:
-        fault, way_out, _ = str(error).partition(" For logits,")
-        if way_out:
-            raise ValueError(f"{taker} takes probabilities, and in {fault}") from None
-        raise
-    try:
         resemblance.check(said)
-    except ValueError:
-        raise ValueError(
-            f"{taker} takes logits, and the scores in {split.path} look like probabilities. Fit "
-            "on the same kind of scores, or if these really are logits, pass --logits."
-        ) from None
+    except ValueError as error:
+        if " For logits," not in str(error) and "so these are" not in str(error):
+            raise
+        fault = str(error).partition(" For logits,")[0].partition(": pass")[0]
+        raise ValueError(f"{fault} {advice}") from None
 
 
-def _check_outputs(args: argparse.Namespace, *outputs: Path | None) -> None:
+def check_outputs(args: Namespace) -> None:
     """Refuses, before any work, an output that cannot be written or would replace an input."""
-    used = [
-        path for name in ("data", "labels", "calibrator") if (path := getattr(args, name, None))
-    ]
-    for output in filter(None, outputs):
+    used = [path for name in ("data", "labels", "calibrator") if (path := vars(args).get(name))]
+    for output in filter(None, map(vars(args).get, ("output", "plot"))):
         for other in used:
-            if output.resolve() == other.resolve() or (
-                output.exists() and other.exists() and output.samefile(other)
-            ):
-                raise ValueError(
-                    f"{output} is named twice, and would be overwritten. Choose another name."
-                )
+            is_link = output.exists() and other.exists() and output.samefile(other)
+            if is_link or output.resolve().is_relative_to(other.resolve()):
+                raise ValueError(f"{other} would be overwritten. Choose another name for {output}.")
         files.check_writable(output)
         used.append(output)
-    if getattr(args, "plot", None):
+    if vars(args).get("plot"):
         oc.plots.new_figure(1, 1)
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--plot must end in .png, .svg or .pdf, and it is {args.plot}.")

@@ -1,63 +1,72 @@
 """The table and the plot of `fit` and `evaluate`."""
 
-import argparse
 import dataclasses
+from argparse import Namespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import order_calib as oc
 from order_calib import files
 from order_calib.cli.split import Split
 from order_calib.independence import examples_of
 from order_calib.labelled import Batch
-from order_calib.reference.curve import LEAST_PROBABILITY
+from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
 
-_HELD_OUT_SHARE = 5
-_FEWEST_TO_SPLIT = 10
+Result = tuple[dict[str, Any], str]
+
+_FOLDS, _FEWEST_TO_SPLIT = 5, 10
 
 
-def hold_out(split: Split, reading: dict[str, Any], seed: int) -> tuple[Split, Split] | None:
+def hold_out(split: Split, reading: dict[str, Any], seed: int) -> list[Split]:
     """Four fifths of the independent examples and the other fifth, told apart by their weights."""
-    batch = Batch(split.scores, split.labels, split.weights, split.groups, **reading)
+    batch = Batch(split.scores, split.labels, *split.weighting().values(), **reading)
     examples = examples_of(batch)
     if examples.total < _FEWEST_TO_SPLIT:
-        return None
-    order = torch.randperm(examples.total, generator=torch.Generator().manual_seed(seed))
-    held = order[examples.numbers] % _HELD_OUT_SHARE == 0
-    places, weights = map(
+        return []
+    blocks, folds = (
+        examples.numbers,
+        torch.randperm(examples.total, generator=torch.Generator().manual_seed(seed)) % _FOLDS,
+    )
+    places, own = map(
         torch.cat, zip(*((c.numbers, c.weights) for c in batch.chunks()), strict=True)
     )
-
-    def spread(values: Tensor) -> Tensor:
-        return values.new_zeros(batch.shape.numel()).index_copy(0, places, values).view(batch.shape)
-
-    # A part of the rows may not show what joins them, so each part is told.
-    groups = spread(examples.numbers) if examples.joined_by else split.groups
-    rest, fifth = (
-        dataclasses.replace(split, weights=spread(weights * rows), groups=groups)
-        for rows in (~held, held)
-    )
-    return rest, fifth
+    weights = own.new_zeros(2, batch.shape.numel())
+    weights[(folds[blocks] == 0).long(), places] = own
+    arrays = (split.arrays | {"sample_weight": part.view(batch.shape)} for part in weights)
+    return [dataclasses.replace(split, arrays=each) for each in arrays]
 
 
-def evaluate(
-    args: argparse.Namespace, calibrator: oc.Calibrator, split: Split
-) -> tuple[dict[str, Any], str]:
-    """Compares the scores with temperature scaling and the calibrator, and draws any plot."""
+def evaluate(args: Namespace, calibrator: oc.Calibrator, split: Split) -> Result:
+    """Compares the scores with temperature scaling and the calibrator."""
     outputs = {"Before": split.scores}
     if calibrator.report is not None:
-        outputs["Temperature"] = _logits(calibrator, split.scores) / calibrator.report.temperature
+        x = split.scores.to(torch.promote_types(split.scores.dtype, torch.float32))
+        if calibrator.probabilities:
+            alone = calibrator.binary or calibrator.multilabel
+            x = log_odds(x) if alone else x.clamp(min=LEAST_PROBABILITY).log()
+        outputs["Temperature"] = x / calibrator.report.temperature
     outputs["After"] = calibrator(split.scores)
-    options = {
-        "groups": split.groups,
-        "sample_weight": split.weights,
-        "probabilities": dict.fromkeys(outputs, False) | {"Before": calibrator.probabilities},
-        "multilabel": calibrator.multilabel,
-        "dim": calibrator.dim,
-        "ignore_index": args.ignore_index,
-    }
+    kinds = dict.fromkeys(outputs, False) | {"Before": calibrator.probabilities}
+    reading = {"probabilities": kinds, "multilabel": calibrator.multilabel, "dim": calibrator.dim}
+    return _compare(args, outputs, split, reading | {"ignore_index": args.ignore_index})
+
+
+def audit(args: Namespace, split: Split, reading: dict[str, Any]) -> Result:
+    """Holds the ECE of the raw scores against what chance alone would give them."""
+    result, table = _compare(args, {"Before": split.scores}, split, reading)
+    ece = result["before"]["ece"]
+    floor = result["comparison"]["metrics"]["Before"]["ece_if_calibrated"]["high"]
+    likely, where = ("is likely", "above") if ece > floor else ("is not likely", "within")
+    verdict = (
+        f"Calibration {likely} to help: the ECE of {ece:.2%} is {where} the {floor:.2%} that "
+        "perfect probabilities can show by chance on these rows."
+    )
+    return result | {"likely_to_help": ece > floor}, f"{table}\n\n{verdict}"
+
+
+def _compare(args: Namespace, outputs: dict, split: Split, reading: dict[str, Any]) -> Result:
+    options = reading | split.weighting()
     comparison = oc.metrics.compare(outputs, split.labels, **options)
     if args.plot is not None:
         with files.replacing(args.plot) as draft:
@@ -67,12 +76,3 @@ def evaluate(
         for name, own in comparison.metrics.items()
     }
     return values | {"comparison": comparison.to_dict()}, str(comparison)
-
-
-def _logits(calibrator: oc.Calibrator, scores: Tensor) -> Tensor:
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    if not calibrator.probabilities:
-        return scores
-    logs = scores.clamp(min=LEAST_PROBABILITY).log()
-    alone = calibrator.binary or calibrator.multilabel
-    return logs - (1 - scores).clamp(min=LEAST_PROBABILITY).log() if alone else logs

@@ -6,65 +6,98 @@ from collections.abc import Sequence
 import numpy as np
 
 from order_calib.cli import names
+from order_calib.cli.split import Request, Split
 
 _NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("neg", "pos"))
 # Fewer rows than this say nothing about which column stands for their class.
 _FEWEST_ROWS = 5
 
 
-def from_names(cells: np.ndarray, classes: Sequence[str] | None, count: int) -> np.ndarray:
-    """The class of each label that is a word, or NaN. `count` is the number of classes."""
-    words, rows = np.unique(cells.astype(str), return_inverse=True)
-    choices = [classes] if classes else []
+def distinct(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The different labels, with 2.0 as "2" and NaN blank, and each cell's place among them."""
+    found, places = np.unique(cells, return_inverse=True)
+    return np.array([_plainly(str(word).strip()) for word in found]), places.reshape(cells.shape)
+
+
+def _plainly(word: str) -> str:
+    if word.isdecimal() or not names.NUMBER.fullmatch(word):
+        return str(int(word)) if word.isdecimal() else word
+    number = float(word.replace(",", ".").replace("−", "-"))
+    return str(int(number)) if number.is_integer() else "" if math.isnan(number) else word
+
+
+def right_or_wrong(labels: np.ndarray, predictions: np.ndarray, request: Request) -> np.ndarray:
+    """Labels for the confidence in some predictions. Those that are left out stay so."""
+    words, places = distinct(np.stack([labels, predictions]))
+    truth, said = np.char.lower(words)[places]
+    if not set(truth) & set(said) - {""}:
+        raise ValueError("No prediction is any row's label. Both must name the classes alike.")
+    return np.where(np.isin(truth, ["", str(request.ignore_index)]), truth, truth == said)
+
+
+def as_classes(split: Split, request: Request) -> np.ndarray:
+    """Class numbers from 0, by the reading that suits the most labels. Blank ones are ignored."""
+    count = 2 if request.multilabel else max(split.width(request.dim), 2)
+    classes = () if request.multilabel else split.class_names or ()
+    words, places = distinct(split.arrays["labels"])
+    used = ~np.isin(words, ["", str(request.ignore_index)])
+    numbering = _numbering(set(words[used].tolist()), classes, count)
+    spellings = [list(map(str, numbering)), classes]
     if count == 2:
-        turned = classes and tuple(map(names.bare, classes[::-1])) in _NO_AND_YES
-        choices += [pair[::-1] if turned else pair for pair in _NO_AND_YES]
-    found = [np.array(names.find(words.tolist(), choice), float)[rows] for choice in choices]
-    best = min(found, key=lambda numbers: np.isnan(numbers).sum(), default=None)
-    return np.full(cells.shape, np.nan) if best is None else best.reshape(cells.shape)
+        turned = tuple(map(names.bare, classes[::-1])) in _NO_AND_YES
+        spellings += [pair[::-1] if turned else pair for pair in _NO_AND_YES]
+    readings = [np.array(names.find(words.tolist(), spelling)) for spelling in spellings]
+    best = min(readings, key=lambda found: (found[used] < 0).sum())
+    for place in np.argwhere((used & (best < 0))[places])[:1]:
+        raise ValueError(
+            f"Row {place[0]} has the label {str(words[places[tuple(place)]])[:40]!r}, and the "
+            f"classes are {names.listed(classes or spellings[0])}, or their numbers from 0. "
+            "--class-names gives other names, and for one score the positive one is last."
+        )
+    if numbering != range(count):
+        split.notes.append(f"The labels of the classes are {names.listed(spellings[0])}.")
+    if blank := (words == "")[places].sum():
+        split.notes.append(f"Left out for a blank label: {blank:,} of {places.size:,}.")
+    return np.where(used, best, request.ignore_index)[places]
 
 
-def from_numbers(
-    values: np.ndarray, classes: Sequence[str] | None, count: int, ignore_index: int
-) -> tuple[np.ndarray, list[str]]:
-    """Class numbers from 0, with a note if the file counts otherwise. Wrong ones are kept."""
-    used = values != ignore_index
-    seen = set(np.unique(values[used]).tolist())
-    from_zero = seen <= set(range(count))
-    own = names.numbers(classes) if classes else None
-    if own is not None and own != list(range(count)) and seen <= set(own):
-        if from_zero and sorted(own) != list(range(count)):
+def _numbering(seen: set[str], classes: Sequence[str], count: int) -> Sequence[int]:
+    """The number that stands for each class."""
+
+    def holds(numbers: Sequence[int]) -> bool:
+        return seen <= set(map(str, numbers))
+
+    own = names.numbers(classes)
+    if own and own != list(range(count)) and holds(own):
+        if holds(range(count)) and sorted(own) != list(range(count)):
             raise ValueError(
-                f"the labels {sorted(map(int, seen))[:6]} could count from 0, or be the numbers "
-                f"in the names {names.listed(classes or ())}. Number both from 0."
+                f"The labels {names.listed(sorted(seen))} could count from 0, or be the numbers "
+                f"in the names {names.listed(classes)}. Number both from 0."
             )
-        note = "Labels are the numbers in the classes' names."
-    elif not from_zero and {1, count} <= seen <= set(range(1, count + 1)):
-        own, note = list(range(1, count + 1)), f"Labels count from 1 to {count}."
-    elif count == 2 and seen == {-1, 1}:
-        own, note = [-1, 1], "Labels are -1 and 1."
-    else:
-        return values, []
-    order = np.argsort(own)
-    places = np.searchsorted(own, values, sorter=order).clip(max=count - 1)
-    return np.where(used, order[places], values), [note]
+        return own
+    if {"1", str(count)} <= seen and holds(range(1, count + 1)):
+        return range(1, count + 1)
+    return (-1, 1) if count == 2 and seen == {"-1", "1"} else range(count)
 
 
-def misplaced(predictions: np.ndarray, labels: np.ndarray) -> tuple[int, int] | None:
-    """A class, and the other column that its rows put first, if the two are out of step.
-
-    It takes two classes whose own column comes first less often than by chance, while another does
-    so far more often. A classifier that is only weak or biased has none.
-    """
-    rows, count = len(labels), int(max(labels.max(), predictions.max())) + 1
+def check_order(split: Split, labels: np.ndarray) -> None:
+    """Refuses labels if the rows of two classes put another column first, far beyond chance."""
+    count = split.scores.shape[1]
+    used = (labels >= 0) & (labels < count)
+    labels, predictions = labels[used], split.scores.argmax(1).numpy()[used]
     pairs, seen = np.unique(labels * count + predictions, return_counts=True)
     label, column = np.divmod(pairs, count)
-    has, picks = (np.bincount(v, minlength=count) / rows for v in (labels, predictions))
-    own = np.bincount(labels[labels == predictions], minlength=count)
-    chance = rows * has[label] * picks[column]
-    spread = np.sqrt(chance * (1 - has[label]) * (1 - picks[column]))
+    has, picks = (np.bincount(v, minlength=count) for v in (labels, predictions))
+    own, picks = np.bincount(labels[labels == predictions], minlength=count), picks / used.sum()
+    chance = has[label] * picks[column]
+    spread = np.sqrt(chance * (1 - has[label] / used.sum()) * (1 - picks[column]))
     # The largest of count² standard normal values stays under this.
-    bound = 2 * math.sqrt(math.log(max(count, 2))) + 1
-    far = (seen >= _FEWEST_ROWS) & (seen - chance > bound * spread) & (2 * seen > rows * has[label])
-    far &= (own <= rows * has * picks)[label]
-    return (int(label[far][0]), int(column[far][0])) if far.sum() >= 2 else None
+    bound = 2 * math.sqrt(math.log(count)) + 1
+    far = (seen >= _FEWEST_ROWS) & (seen - chance > bound * spread) & (2 * seen > has[label])
+    far &= (own <= has * picks)[label]
+    if far.sum() >= 2:
+        raise ValueError(
+            f"{split.path}: rows of class {label[far][0]} score highest in column {column[far][0]},"
+            f" counting from 0 along {split.listed('scores')}. If the labels count from 1, "
+            "subtract 1. Or list a table's columns in their order with --score-columns."
+        )

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from order_calib.cli import commands
+from order_calib import interrupts
+from order_calib.cli import commands, names
 from order_calib.fitting.methods import METHODS
 
-_INTERRUPTED = 130
 # The library's messages name its keywords, and the command's name its options.
 _OPTIONS = {
     "probabilities=True": "--probabilities",
@@ -23,6 +23,7 @@ _OPTIONS = {
     "ignore_index": "--ignore-index",
     "max_rows": "--max-rows",
 }
+_TABLES = "COLUMNS is a list with commas of names, numbers from 0, or patterns like 'logit_*'."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,96 +31,57 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}. See {self.prog} --help.\n")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="order-calib", description="Calibrates a classifier and keeps its predictions."
-    )
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser("order-calib", description="Calibrates a classifier's scores.")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
     fit = choices.add_parser("fit", help="fit a calibrator, score it on held-out rows and save it")
     apply = choices.add_parser("apply", help="write calibrated scores")
-    evaluate = choices.add_parser("evaluate", help="score data before and after a calibrator")
-    check = choices.add_parser("check", help="compare each backend with the reference")
-    fit.set_defaults(run=commands.run_fit)
-    apply.set_defaults(run=commands.run_apply)
-    evaluate.set_defaults(run=commands.run_evaluate)
-    check.set_defaults(run=commands.run_check)
-
-    for command in (apply, evaluate):
-        command.add_argument("calibrator", type=Path, help="a file that fit wrote")
+    evaluate = choices.add_parser("evaluate", help="audit scores, alone or with a calibrator")
+    export = choices.add_parser("export", help="write an ONNX model from scores to probabilities")
+    choices.add_parser("check", help="compare each backend with the reference")
+    for name, command in choices.choices.items():
+        command.set_defaults(run=getattr(commands, f"run_{name}"))
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    for command, count in ((apply, None), (evaluate, "?"), (export, None)):
+        command.add_argument("calibrator", type=Path, nargs=count, help="a file that fit wrote")
     for command in (fit, apply, evaluate):
         _add_input(command)
-    for command in (fit, apply):
+    for command in (fit, apply, export):
         command.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    for command in (fit, evaluate):
-        command.add_argument(
-            "--ignore-index", type=int, default=-100, metavar="LABEL", help="leave these rows out"
-        )
-        command.add_argument("--plot", type=Path, metavar="FILE", help="draw reliability diagrams")
-    for command in (fit, apply, evaluate, check):
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-    fit.add_argument(
-        "--method", choices=METHODS, default="auto", help="the last four can change predictions"
-    )
-    fit.add_argument("--dim", type=int, default=-1, help="the axis of classes (default: the last)")
-    fit.add_argument(
-        "--keep-predictions",
-        action=argparse.BooleanOptionalAction,
-        help="without them, a bias toward some classes is repaired too; with them, one score "
-        "keeps its sign",
-    )
-    fit.add_argument("--multilabel", action="store_true", help="each score has a label, 0 or 1")
-    fit.add_argument("--max-rows", type=int, metavar="N", help="fit a sample of this many rows")
-    fit.add_argument("--seed", type=int, default=0)
+    for add in (fit.add_argument, evaluate.add_argument):
+        add("--probabilities", action="store_const", const=True, help="the input is probabilities")
+        add("--multilabel", action="store_true", help="each score has a label, 0 or 1")
+        add("--dim", type=int, default=-1, help="the axis of classes (default: the last)")
+        add("--ignore-index", type=int, default=-100, metavar="LABEL", help="leave these rows out")
+        add("--plot", type=Path, metavar="FILE", help="draw reliability diagrams")
+    add = fit.add_argument
+    add("--method", choices=METHODS, default="auto", help="the last four can change predictions")
+    keeps = "without them, a bias toward classes is repaired too; with them, a score keeps its sign"
+    add("--keep-predictions", action=argparse.BooleanOptionalAction, help=keeps)
+    add("--max-rows", type=int, metavar="N", help="fit a sample of this many rows")
+    add("--seed", type=int, default=0)
     apply.add_argument("--proba", action="store_true", help="write probabilities, and not logits")
-    # On apply, --probabilities would read as a request for them.
-    for command in (fit, apply, evaluate):
-        kind = command.add_mutually_exclusive_group()
-        if command is fit:
-            kind.add_argument(
-                "--probabilities",
-                action="store_const",
-                const=True,
-                help="the scores are probabilities",
-            )
-        kind.add_argument(
-            "--logits",
-            dest="probabilities",
-            action="store_const",
-            const=False,
-            help="the input is logits, although it looks like probabilities",
-        )
-    return parser
+    if words and words[0] in choices.choices:  # so that an option may stand between two files
+        return choices.choices[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
 
 
 def _add_input(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "data", type=Path, help="a .csv, .tsv, .txt, .parquet, .npz, .npy, .safetensors or .pt file"
-    )
-    command.add_argument(
-        "labels", type=Path, nargs="?", help="the labels, if they have a file of their own"
-    )
-    command.add_argument(
-        "--class-names",
-        type=lambda text: [name.strip() for name in next(csv.reader([text]), [])],
-        metavar="A,B",
-        help="the labels' names in the order of the scores; for one score, the positive one last",
-    )
-    table = command.add_argument_group(
-        "tables",
-        "COLUMNS is a list with commas of names, numbers from 0, or patterns like 'logit_*'.",
-    )
-    for option, meaning in [
-        ("--score-columns", "the scores, in the order of the classes"),
-        ("--label-column", "the labels; several for multi-label rows"),
-        ("--id-column", "what joins a file of labels to the scores"),
-        ("--ignore-column", "leave these out"),
-    ]:
-        table.add_argument(option, metavar="COLUMNS", action="append", default=[], help=meaning)
-    table.add_argument("--group-column", metavar="NAME", help="each row's independent example")
-    table.add_argument("--weight-column", metavar="NAME", help="each row's weight")
-    table.add_argument(
-        "--encoding", default="utf-8", help="for text with no byte-order mark (default: utf-8)"
-    )
+    add, table = command.add_argument, command.add_argument_group("tables", _TABLES).add_argument
+    add("data", type=Path, help="a table, or an .npz, .npy, .safetensors or .pt file")
+    add("labels", type=Path, nargs="?", help="the labels, if they have a file of their own")
+    despite = "the input is logits, although it looks like probabilities"
+    add("--logits", dest="probabilities", action="store_const", const=False, help=despite)
+    in_order = "the labels' names in the order of the scores; for one score, the positive one last"
+    add("--class-names", type=_class_names, metavar="A,B", help=in_order)
+    for role, (flag, meaning) in names.OPTIONS.items():
+        if role != "segments" or command.prog.endswith("evaluate"):
+            table(flag, dest=f"as {role}", metavar="COLUMNS", action="append", help=meaning)
+    table("--encoding", help="that of a text which is not UTF-8, UTF-16 or UTF-32")
+
+
+def _class_names(text: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([text]), [])]
 
 
 def _with_options(text: str) -> str:
@@ -138,13 +100,15 @@ def _as_json(result: object) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    args = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
+        interrupts.raise_from_now_on()
         with warnings.catch_warnings(record=True) as caught:
+            commands.check_outputs(args)
             result, text = args.run(args)
     except KeyboardInterrupt:
-        print("order-calib: interrupted.", file=sys.stderr)
-        return _INTERRUPTED
+        interrupts.report()
+        return interrupts.STATUS
     except (ImportError, OSError, TypeError, ValueError) as error:
         _say("error", error)
         return 1

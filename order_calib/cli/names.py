@@ -1,27 +1,49 @@
-"""What a column's name says about it. docs/command-line.md lists these names for users."""
+"""What the name of a column or a file says about it. docs/command-line.md lists these for users."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
-LABELS = (
-    *("label", "labels", "target", "targets", "y", "y_true", "class"),
-    *("truth", "ground_truth", "true_label", "true_class"),
-)
-WEIGHTS = ("sample_weight", "weight")
-GROUPS = ("group", "groups")
-# What a data frame calls the numbers of its rows.
-COUNTERS = ("", "#", "unnamed: 0", "index", "idx")
-IDS = ("id", *COUNTERS)
-ROLES = {*LABELS, *WEIGHTS, *GROUPS, *IDS} - {"", "#"}
-MOST_LISTED = 8
+# Each role of a column, the option that gives it, and what that means.
+OPTIONS = {
+    "scores": ("--score-columns", "the scores, in the order of the classes"),
+    "labels": ("--label-column", "the labels; several for multi-label rows"),
+    "predictions": ("--prediction-column", "the predictions, if the score is their confidence"),
+    "weights": ("--weight-column", "each row's weight"),
+    "groups": ("--group-column", "each row's independent example"),
+    "ids": ("--id-column", "what joins a file of labels to the scores"),
+    "not used": ("--ignore-column", "leave these out"),
+    "segments": ("--by", "also score the rows of each value on their own"),
+}
+# The classes of a confidence, which is a score for whether a prediction is right.
+WRONG_AND_RIGHT = ("wrong", "right")
+TABLES = (".csv", ".tsv", ".txt", ".parquet")
+MOST_LISTED = 12
+NUMBER = re.compile(r"(?i)[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?|nan)")
 
 _SCORE = r"(?:y_)?(?:logits?|scores?|prob(?:s|a|ability|abilities)?|log_?probs?)"
-_PATTERNS = (
-    r"(?P<stem>\D*?)(?P<rest>\d{1,9})[\])]?",
-    rf"(?P<stem>{_SCORE}|p)[_.:\s\[(]+(?P<rest>.+?)[\])]?",
+_MARKED = (
+    rf"(?P<stem>{_SCORE}|p)(?:[_.:\s\[(]+|(?=\d+$))(?P<rest>.+?)[\])]?",
     rf"(?P<rest>.+)[_.\s](?P<stem>{_SCORE})",
 )
+_LABEL_OF_A_CLASS = r"(?:labels?|target|y|is|true)[_.:\s\[]+(?P<rest>.+?)\]?"
+_KINDS = {
+    "labels": r"labels?|targets?|y|y_true|class|(ground_)?truth|true_label|true_class",
+    "weights": r"sample_weight",
+    "groups": r"groups",
+    "ids": r"(.*[_ ])?id",
+    "row numbers": r"|#|unnamed: 0|index|idx|__index_level_0__",
+    "predictions": r"(y_)?pred(s|icted|ictions?)?([_ ]label|[_ ]class)?",
+    "confidence": r"conf(idence)?",
+    "score": _SCORE,
+}
+
+
+def table_format(path: Path) -> str:
+    """The suffix of a table, past that of any compression. It is empty for any other file."""
+    match = re.search(r"\.parquet$|(\.csv|\.tsv|\.txt)(\.gz|\.bz2|\.zst)?$", path.name.lower())
+    return ".parquet" if path.is_dir() else (match[1] or match[0]) if match else ""
 
 
 def fold(name: str) -> str:
@@ -29,67 +51,67 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
-def is_id(name: str) -> bool:
-    return fold(name) in IDS or fold(name).endswith(("_id", " id"))
+def kind(name: str, multilabel: bool = False) -> str:
+    """What a name can only mean, as a key of _KINDS, or else ""."""
+    if multilabel and re.fullmatch(_LABEL_OF_A_CLASS, fold(name)) and not score_stem(name):
+        return "labels"
+    return next((key for key, usual in _KINDS.items() if re.fullmatch(usual, fold(name))), "")
 
 
-def is_one_score(name: str) -> bool:
-    return re.fullmatch(_SCORE, fold(name)) is not None
+def score_stem(name: str) -> str:
+    """The word that marks a score, if any: "logit" for `logit`, `logit[3]` or `cat_logit`."""
+    matches = (re.fullmatch(pattern, fold(name)) for pattern in (f"(?P<stem>{_SCORE})", *_MARKED))
+    return next((match["stem"] for match in matches if match), "")
 
 
-def score_stem(name: str) -> str | None:
-    """The word that marks a score: "logit" for `logit_3`, `logits[3]` or `cat_logit`."""
-    for pattern in _PATTERNS:
-        if match := re.fullmatch(pattern, fold(name)):
-            stem = match["stem"].strip("_.:[( ")
-            if re.fullmatch(_SCORE + "|p", stem):
-                return stem
-    return None
+def says_probabilities(name: str) -> bool | None:
+    """True for a name of probabilities, False for one of logits, and None if it does not say."""
+    stem = score_stem(name)
+    return False if "log" in stem else "prob" in stem or kind(name) == "confidence" or None
 
 
-def holding(columns: Sequence[str], probabilities: bool) -> list[str]:
-    """Score columns' names, once they hold probabilities or logits: `prob_cat` is no logit."""
-    stem, *others = {fold(name) if is_one_score(name) else score_stem(name) for name in columns}
-    if others or not stem or "score" in stem or ("log" in stem) != probabilities:
-        return list(columns)
-    word, right = re.escape(stem), "prob" if probabilities else "logit"
-    return [
-        re.sub(rf"(?i)^\s*{word}(?![a-z])|{word}\s*$", right, name, count=1) for name in columns
-    ]
+def holding(name: str, probabilities: bool) -> str:
+    """A name that says what its column holds: `prob_cat` for `logit_cat`, `score_cat` or `cat`."""
+    word, stem = "prob" if probabilities else "logit", re.escape(score_stem(name))
+    renamed, count = re.subn(rf"(?i)^\s*{stem}(?![a-z])|{stem}\s*$", word, name, count=1)
+    return renamed if stem and count else f"{word}_{name.strip()}"
 
 
 def numbers(names: Sequence[str]) -> list[int] | None:
     """The numbers of names that differ in nothing else, such as `z[10]` and `z[2]`."""
     parts = [re.fullmatch(r"(.*?)(\d{1,9})(\D*)", fold(name), re.ASCII) for name in names]
     found = [match for match in parts if match]
-    if len(found) < len(names) or len({(match[1], match[3]) for match in found}) != 1:
-        return None
-    return [int(match[2]) for match in found]
+    alike = len(found) == len(names) and len({(match[1], match[3]) for match in found}) == 1
+    return [int(match[2]) for match in found] if alike else None
 
 
 def bare(name: str) -> str:
     """The class that a column stands for: "cat" for `prob_cat`, `cat_logit` or `y_cat`."""
-    for pattern in (*_PATTERNS[1:], r"(?:labels?|target|y|class|is|true)[_.:\s]+(?P<rest>.+)"):
-        if match := re.fullmatch(pattern, fold(name)):
-            return match["rest"]
-    return fold(name)
+    patterns = (*_MARKED, _LABEL_OF_A_CLASS, r"class[_.:\s]+(?P<rest>.+)")
+    return next((m["rest"] for p in patterns if (m := re.fullmatch(p, fold(name)))), fold(name))
 
 
-def find(wanted: Sequence[str], among: Sequence[str]) -> list[int | None]:
-    """Where each name is: as it is spelled, or else by `fold` or `bare`, if one name fits."""
-    found: list[int | None] = [None] * len(wanted)
+def find(wanted: Sequence[str], among: Sequence[str]) -> list[int]:
+    """Where each name is: as it is spelled, or else by `fold` or `bare`. -1 unless one fits."""
+    found = [-1] * len(wanted)
     for spell in (str.strip, fold, bare):
-        places: dict[str, int | None] = {}
+        places: dict[str, int] = {}
         for place, name in enumerate(map(spell, among)):
-            places[name] = None if name in places else place
-        found = [
-            places.get(spell(name)) if place is None else place
-            for name, place in zip(wanted, found, strict=True)
-        ]
+            places[name] = -1 if name in places else place
+        for i, name in enumerate(wanted):
+            found[i] = places.get(spell(name), -1) if found[i] < 0 else found[i]
     return found
 
 
-def listed(names: Sequence[str], most: int = MOST_LISTED) -> str:
+def find_all(wanted: Sequence[str], among: Sequence[str]) -> list[int]:
+    """As `find`, if each name has a place of its own. Otherwise nothing."""
+    found = find(wanted, among)
+    return found if len(set(found) - {-1}) == len(wanted) else []
+
+
+def listed(names: Sequence[str]) -> str:
     """Names for a message, without the middle of a long list."""
     shown = [repr(str(name)[:40]) for name in names]
-    return ", ".join(shown if len(shown) <= most else [*shown[: most - 2], "...", shown[-1]])
+    if len(shown) > MOST_LISTED:
+        shown[MOST_LISTED - 2 : -1] = [f"{len(shown) - MOST_LISTED + 1} more"]
+    return ", ".join(shown)

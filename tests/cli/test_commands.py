@@ -1,6 +1,10 @@
 import csv
 import json
+import os
 import pickle
+import re
+import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +23,6 @@ from tests.samples import miscalibrated
 X, LABELS = miscalibrated(200, 3)
 ARRAYS = {"logits": X.numpy(), "labels": LABELS.numpy()}
 NAMES, HALVES = np.array(["a", "b", "c"]), (slice(100), slice(100, None))
-TABLES = Path(__file__).resolve().parents[3] / "shared" / "tables"
 TEMPERATURE = oc.fit(X, LABELS, method="temperature").report.temperature
 
 
@@ -29,7 +32,7 @@ def run(tmp_path, monkeypatch, capsys):
     np.savez("data.npz", **ARRAYS)
 
     def call(line):
-        status = main(line.split())
+        status = main(shlex.split(line))
         return status, *capsys.readouterr()
 
     return call
@@ -37,7 +40,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 def table(header="a,b,c,label", row="{0},{1},{2},{3}", **options):
     rows = [
-        row.format(*x.tolist(), int(label), i)
+        row.format(*x.tolist(), int(label), i, int(label == 0))
         for i, (x, label) in enumerate(zip(X, LABELS, strict=True))
     ]
     Path("data.csv").write_text("\n".join([header, *rows, ""]), **options)
@@ -70,7 +73,6 @@ FORMS = {
     "pt lists": lambda: written(
         torch.save, {"logits": X.split(100), "labels": LABELS.split(100)}, "d.pt"
     ),
-    "pt rows": lambda: written(torch.save, {"logits": list(X), "labels": LABELS.tolist()}, "d.pt"),
     "labels from 1": lambda: saved(logits=X, labels=LABELS + 1),
     "named labels": lambda: saved(logits=X, labels=NAMES[LABELS], class_names=NAMES),
     "a labels file over the archive's": lambda: (
@@ -192,7 +194,7 @@ def test_a_calibrator_finds_its_columns_by_name(run):
     run(f"apply out {table('C,loss,a,b', '{2},0.{4},{0},{1}')} -o a.csv")
     found = np.loadtxt("a.csv", delimiter=",", skiprows=1, usecols=(2, 3, 0))
     np.testing.assert_allclose(found, oc.load("out")(X.double()))
-    assert "no column for the calibrator's 'c'" in run(f"apply out {table('a,b,d,y')} -o a.csv")[2]
+    assert "calibrator has 'a', 'b', 'c'" in run(f"apply out {table('a,b,d,y')} -o a.csv")[2]
 
 
 def test_one_score_is_found_again_among_other_columns(run):
@@ -229,25 +231,65 @@ def test_logits_that_look_like_probabilities(run):
     assert not oc.load("out").probabilities
 
 
-@pytest.mark.skipif(not TABLES.is_dir(), reason="the shared tables are not here")
-def test_the_shared_tables(run):
-    for path in TABLES.glob("*.csv"):
-        Path(path.name).write_bytes(path.read_bytes())
-    run("fit clean.csv -o clean")
-    for name in ("named_labels", "decimal_comma", "title", "scores_by_id.csv labels_by_id"):
-        assert run(f"fit {name}.csv -o other")[0] == 0
-        assert oc.load("other").report == oc.load("clean").report
-    for name in ("epoch", "confidence"):
-        assert f"column '{name}'" in run(f"fit {name}.csv -o other")[2]
-    for line in ("apply clean probabilities.csv -o a.csv", "evaluate clean probabilities.csv"):
-        assert "look like probabilities" in run(line)[2]
-    written = {}
-    for name in ("clean", "reordered", "empty_row"):
-        run(f"apply clean {name}.csv -o a.csv")
-        written[name] = list(csv.DictReader(Path("a.csv").read_text().splitlines()))
-    birds = {name: [row["bird"] for row in rows[:3]] for name, rows in written.items()}
-    assert birds["reordered"] == birds["clean"] and written["reordered"][0]["id"] == "000"
-    assert birds["empty_row"] == [birds["clean"][0], "", birds["clean"][1]]
+def test_probabilities_are_known_by_their_name_and_percentages_are_refused(run):
+    def save(name, header, values):
+        np.savetxt(name, np.c_[values, LABELS], delimiter=",", header=header, comments="")
+
+    save("p.csv", "prob_0,prob_1,prob_2,label", X.softmax(1))
+    assert run("fit p.csv -o out --method temperature")[0] == 0 and oc.load("out").probabilities
+    for header in ("prob_0,prob_1,prob_2,label", "a,b,c,label"):
+        save("percent.csv", header, 100 * X.softmax(1))
+        assert "percentages" in run("fit percent.csv -o out")[2]
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("svm,mlp,label", "{0},{1},{5}"),
+        ("a b,c's,-d,label", "{0},{1},{2},{5}"),
+        ("score,weight,label", "{0},{4},{5}"),
+        ("score,group,label", "{0},g{4},{5}"),
+        ("score,label,target", "{0},{5},{5}"),
+        (",".join(f"z{i}" for i in range(20)) + ",label", "{0}," * 20 + "{5}"),
+    ],
+)
+def test_each_answer_to_a_question_can_be_pasted(run, header, row):
+    status, _, question = run(f"evaluate {table(header, row)}")
+    answers = re.sub(r" \(.*?\)", "", question.partition(" Add ")[2]).split(" or ")
+    assert status == 1 and len(answers) > 1
+    for answer in answers:
+        assert run(f"evaluate data.csv {answer}")[::2] == (0, "")
+
+
+@pytest.mark.parametrize("heat", [1, 3])
+def test_an_audit_says_whether_calibration_will_help(run, heat):
+    generator = torch.Generator().manual_seed(0)
+    x = 2 * torch.randn(1000, 4, generator=generator)
+    labels = torch.multinomial(x.softmax(1), 1, generator=generator)[:, 0]
+    name = saved(logits=heat * x, labels=labels)
+    found = json.loads(run(f"evaluate {name} --json --plot a.png")[1])
+    assert found["likely_to_help"] == (heat == 3) and "after" not in found
+    assert found["before"]["ece"] == pytest.approx(oc.metrics.ece(heat * x, labels))
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+    np.save("x.npy", heat * x), np.save("y.npy", labels)
+    printed = run("evaluate x.npy --ignore-index 9 y.npy")[1]
+    assert "if calibrated" in printed and ("is likely to help" in printed) == (heat == 3)
+
+
+def test_a_table_of_confidences_is_audited_fitted_and_applied(run):
+    confidence, said = X.double().softmax(1).max(1)
+    header = "label,prediction,confidence"
+    np.savetxt("t.csv", np.c_[LABELS, said, confidence], delimiter=",", header=header, comments="")
+    nll = pytest.approx(oc.metrics.nll(confidence, said == LABELS, probabilities=True))
+    assert json.loads(run("evaluate t.csv --json")[1])["before"]["nll"] == nll
+    assert "whether the prediction is right" in run("fit t.csv -o out")[1]
+    assert json.loads(run("evaluate out t.csv --json")[1])["before"]["nll"] == nll
+    run("apply out t.csv -o a.csv --proba")
+    assert Path("a.csv").read_text().startswith(header)
+    found = np.loadtxt("a.csv", delimiter=",", skiprows=1)[:, 2]
+    np.testing.assert_allclose(found, oc.load("out").predict_proba(confidence))
+    run("apply out t.csv -o a.csv")
+    assert Path("a.csv").read_text().startswith("label,prediction,logit_confidence")
 
 
 def cut_short():
@@ -271,7 +313,7 @@ def split_archive(val, test, kind="logits"):
         (lambda: f"fit {cut_short()} -o out", "cut short"),
         (lambda: f"fit {saved(x=X)} -o out", "needs arrays named logits"),
         (lambda: f"fit {saved(logits=X)} -o out", "no labels"),
-        (lambda: f"fit {saved(logits=X, labels=LABELS * 2)} -o out", "has the label 4"),
+        (lambda: f"fit {saved(logits=X, labels=LABELS * 2)} -o out", "has the label '4'"),
         (lambda: f"fit {saved(logits=X.softmax(1), labels=LABELS)} -o out", "--probabilities"),
         (lambda: f"fit {saved(logits=np.array([{}]))} -o out", "numpy.savez"),
         (
@@ -284,7 +326,7 @@ def split_archive(val, test, kind="logits"):
         (lambda: f"fit {written(torch.save, ARRAYS, 'd.pt')} -o out", "numpy.savez"),
         (
             lambda: f"fit {written(torch.save, list(X), 'd.pt')} -o out",
-            "could be a row, or a batch",
+            "has no labels",
         ),
         (
             lambda: f"fit {table(row='{0},{1},inf,{3}')} -o out",
@@ -298,7 +340,7 @@ def split_archive(val, test, kind="logits"):
         (lambda: f"fit {split_archive(X, X.softmax(1))} -o out", "look like probabilities"),
         (
             lambda: f"fit {split_archive(X.softmax(1), X)} -o out --probabilities",
-            "takes probabilities",
+            "same kind as 'val_logits'",
         ),
         (lambda: f"apply out {saved(logits=X.softmax(1))} -o a.npy", "look like probabilities"),
         (lambda: f"evaluate out {saved(logits=X.softmax(1), labels=LABELS)}", "--logits"),
@@ -316,7 +358,14 @@ def split_archive(val, test, kind="logits"):
         (lambda: "apply out data.npz -o data.npz", "would be overwritten"),
         (lambda: f"apply out {saved(logits=X[:, :2])} -o a.npy", "3 classes"),
         (lambda: f"apply out {saved(logits=X * torch.nan)} -o a.npy", "bad.npz: row 0 holds NaN"),
-        (lambda: "evaluate data.npz out", "not a safetensors file"),
+        (lambda: "apply data.npz out -o a.npy", "not a safetensors file"),
+        (lambda: "evaluate data.npz --by region", "nothing that --by names"),
+        (lambda: "fit data.npz -o out --weight-column w", "nothing that --weight-column names"),
+        (
+            lambda: f"fit {table('a,b,c,y,w', '{0},{1},{2},{3},-1')} -o out --weight-column w",
+            "line 2 has a sample weight that is negative",
+        ),
+        (lambda: "export out -o model.bin", "must end in .onnx"),
     ],
 )
 def test_a_mistake_gives_one_line_and_overwrites_nothing(run, line, message):
@@ -357,9 +406,25 @@ def test_json_has_no_infinity(run):
     assert json.loads(printed, parse_constant=pytest.fail)["before"]["nll"] is None
 
 
-def test_only_a_table_imports_pandas():
-    code = "import sys, order_calib.cli.main; sys.exit('pandas' in sys.modules)"
+def test_only_a_table_imports_pyarrow():
+    code = "import sys, order_calib.cli.main; sys.exit('pyarrow' in sys.modules)"
     subprocess.check_call([sys.executable, "-c", code])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it sends a signal")
+def test_ctrl_c_during_start_up_prints_one_line(tmp_path):
+    (tmp_path / "torch.py").write_text("import time; print(flush=True); time.sleep(60)")
+    paths = os.pathsep.join([str(tmp_path), str(Path(oc.__file__).parents[1])])
+    with subprocess.Popen(
+        [sys.executable, "-m", "order_calib", "check"],
+        env=os.environ | {"PYTHONPATH": paths},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.stderr.read(), process.wait()) == (b"order-calib: interrupted.\n", 130)
 
 
 def test_check_passes_as_a_module():
@@ -376,16 +441,25 @@ def test_check_notices_wrong_kernels():
 
 
 @pytest.mark.parametrize(
-    ("header", "flag", "expected"),
+    ("header", "fitted", "flag", "expected"),
     [
-        ("logit_a,logit_b,logit_c", "--proba", "prob_a,prob_b,prob_c"),
-        ("Logits[0],Logits[1],Logits[2]", "", "Logits[0],Logits[1],Logits[2]"),
-        ("a_prob,b_prob,c_prob", "", "a_logit,b_logit,c_logit"),
-        ("prob,p,logit", "--proba", "prob,p,logit"),
+        ("logit_a,logit_b,logit_c", "", "--proba", "prob_a,prob_b,prob_c"),
+        ("Logits[0],Logits[1],Logits[2]", "", "", "Logits[0],Logits[1],Logits[2]"),
+        ("a_prob,b_prob,c_prob", "--logits", "--logits", "a_logit,b_logit,c_logit"),
+        ("a,b,c", "", "--proba", "prob_a,prob_b,prob_c"),
+        ("a,b,c", "", "", "a,b,c"),
     ],
 )
-def test_a_columns_name_says_what_it_now_holds(run, header, flag, expected):
+def test_a_columns_name_says_what_it_now_holds(run, header, fitted, flag, expected):
     name = table(f"{header},label")
-    assert run(f"fit {name} -o out --method temperature --score-columns *")[0] == 0
+    assert run(f"fit {name} -o out --method temperature {fitted}")[0] == 0
     assert run(f"apply out {name} -o a.csv {flag}")[0] == 0
     assert Path("a.csv").read_text().splitlines()[0] == f"{expected},label"
+
+
+def test_logits_never_stand_under_the_name_of_probabilities(run):
+    name = table("score,logit,label", "0.{4},x,{5}")
+    run(f"fit {name} -o out --probabilities")
+    for flag, header in [("", "logit_new,logit,label"), ("--proba", "score,logit,label")]:
+        run(f"apply out {name} -o a.csv {flag}")
+        assert Path("a.csv").read_text().splitlines()[0] == header

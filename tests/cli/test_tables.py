@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from order_calib.cli import data
+from order_calib.cli import data, names
 from order_calib.cli.split import Request
 
 RANDOM = np.random.default_rng(0)
@@ -27,11 +27,12 @@ P = np.exp(X) / np.exp(X).sum(1, keepdims=True)
 def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def call(scores, labels=None, **options):
+    def call(scores, labels=None, /, **options):
         for name, content in [("scores.csv", scores), ("labels.csv", labels)]:
             content = csv(content) if isinstance(content, pd.DataFrame | pd.Series) else content
             Path(name).write_bytes(content.encode() if isinstance(content, str) else content or b"")
-        request = Request(labels=None if labels is None else Path("labels.csv"), **options)
+        columns = {role: options.pop(role) for role in names.OPTIONS if role in options}
+        request = Request(None if labels is None else Path("labels.csv"), columns, **options)
         return data.read(Path("scores.csv"), request)[""]
 
     return call
@@ -41,8 +42,8 @@ def csv(frame=CLEAN, **options):
     return frame.to_csv(**{"index": False, "lineterminator": "\n"} | options)
 
 
-def named(*names, frame=CLEAN):
-    return frame.set_axis(names, axis=1)
+def named(*header, frame=CLEAN):
+    return frame.set_axis(header, axis=1)
 
 
 def savetxt(array, **options):
@@ -53,6 +54,17 @@ def savetxt(array, **options):
 def with_line(number, line, text=None):
     lines = (text or csv()).split("\n")
     return "\n".join([*lines[: number - 1], line, *lines[number - 1 :]])
+
+
+def with_text(cells):
+    """A TSV as a program writes it that knows nothing of quotes."""
+    lines = zip(["text", *cells], csv(sep="\t").splitlines(), strict=True)
+    return "".join(f"{cell}\t{line}\n" for cell, line in lines)
+
+
+def vectors(rows):
+    """As Spark stores them."""
+    return [{"type": 1, "size": None, "indices": None, "values": row} for row in rows]
 
 
 def case(*files, **options):
@@ -88,13 +100,20 @@ SAME = {
     "a named encoding": case(
         csv(named("é", "b", "c", "label")).encode("cp1252"), encoding="cp1252"
     ),
+    "UTF-16 with no mark": case(csv().encode("utf-16le")),
+    "any encoding of Python's": case(csv().encode("cp037"), encoding="cp037"),
+    "a confidence beside them": case(CLEAN.assign(confidence=P.max(1), prediction=X.argmax(1))),
+    "a stray among marked ones": case(named("p0", "p1", "p2", "y").assign(p_max=P.max(1))),
+    "stray quotes": case(with_text(['"So far', "x", 'a 27" screen', '"Dune" again', "x"] * 18)),
+    "two quotes round whole rows": case(with_text(["x", '"from', "x", 'to"', *IDS[4:]])),
+    "a TSV that pandas quoted": case(csv(CLEAN.assign(text='a "b"\tc\nd'), sep="\t")),
     "old line ends": case(csv(lineterminator="\r")),
     "typographic minus": case(csv().replace("-", "−")),
     "a title": case("Validation scores, run 2\n\n" + csv()),
     "a padded title": case("Scores,,,\nRows:,90,,\n,,,\n" + csv()),
     "a separator line": case("sep=;\n" + csv(sep=";")),
     "names over names": case("scores,scores,scores,truth\n" + csv()),
-    "savetxt": case(savetxt(CLEAN), label_column=["-1"]),
+    "savetxt": case(savetxt(CLEAN), labels=["-1"]),
     "savetxt with a header": case(savetxt(CLEAN, fmt="%9.3f", header="a b c label")),
     "savetxt in two files": case(savetxt(X), savetxt(Y)),
     "R's names of rows": case(csv(CLEAN.set_axis(IDS), index=True, index_label=False, sep=" ")),
@@ -112,9 +131,9 @@ SAME = {
         named("logit_0", "logit_1", "logit_2", "y").assign(loss=P[:, 0], epoch=3)
     ),
     "named by the user": case(
-        CLEAN.iloc[:, ::-1].assign(loss=P[:, 0]), score_columns=["plane,car", "bird"]
+        CLEAN.iloc[:, ::-1].assign(loss=P[:, 0]), scores=["plane,car", "bird"]
     ),
-    "named by a pattern": case(CLEAN.assign(id=range(90), note="x"), score_columns=["*"]),
+    "named by a pattern": case(CLEAN.assign(id=range(90), note="x"), scores=["*"]),
     "known to the calibrator": case(
         CLEAN.iloc[:, ::-1].assign(loss=P[:, 0]), known_columns=CLASSES.tolist()
     ),
@@ -122,7 +141,10 @@ SAME = {
     "joined on any shared name": case(
         SCORES.assign(image=IDS), named("Image", "label", frame=SHUFFLED)
     ),
-    "joined on other names": case(SCORES.assign(file=IDS), named("name", "label", frame=SHUFFLED)),
+    "joined on ids of other names": case(SCORES.assign(image_id=IDS), SHUFFLED),
+    "joined by option": case(
+        SCORES.assign(file=IDS), named("name", "label", frame=SHUFFLED), ids=["file,name"]
+    ),
     "joined with named labels": case(
         SCORES.assign(id=IDS), SHUFFLED.assign(label=CLASSES[SHUFFLED.label])
     ),
@@ -130,13 +152,7 @@ SAME = {
         csv(SCORES.assign(id=IDS), index=True), csv(SHUFFLED.reset_index(drop=True), index=True)
     ),
     "joined on row numbers": case(
-        csv(SCORES, index=True), csv(SHUFFLED.label, index=True), id_column=[""]
-    ),
-    "joined past a shared constant": case(
-        SCORES.assign(file=IDS, part="val"), SHUFFLED.assign(part="val")
-    ),
-    "in order past old row numbers": case(
-        csv(SCORES, index=True), csv(pd.Series(Y, range(500, 590)), index=True)
+        csv(SCORES, index=True), csv(SHUFFLED.label, index=True), ids=[""]
     ),
     "joined with labels to spare": case(SCORES.assign(id=IDS), csv(SHUFFLED) + "more,\n"),
     "a labels file over a column": case(CLEAN.assign(label=0), SHUFFLED.sort_index()[["label"]]),
@@ -156,64 +172,64 @@ def test_it_gives_the_clean_rows(read, name):
 
 
 REFUSED = {
-    "column 'epoch' holds only whole": case(CLEAN.assign(epoch=30)),
-    "column 'confidence' lies from 0 to 1": case(CLEAN.assign(confidence=P.max(1))),
-    "column 'margin' would be class 3": case(CLEAN.assign(margin=X[:, 0] - X[:, 1])),
-    "column 'margin' is no row's label": case(CLEAN.assign(margin=-X[:, 0], label=CLASSES[Y])),
-    "column 'age' stands beside 'score'": case(
-        named("score", "age", "label", frame=CLEAN.iloc[:, 1:])
+    "Add --score-columns plane,car,bird,epoch .less any": case(CLEAN.assign(epoch=30)),
+    "numbers in 'plane', 'car', 'bird', 'lynx', and the labels 'bird', 'car', 'plane'": case(
+        CLEAN.assign(lynx=-X[:, 0], label=CLASSES[Y])
     ),
-    "column 'loss' is never negative": case(
-        pd.DataFrame({"z": X[:, 0] - 1, "loss": abs(X[:, 1]), "y": Y == 0})
+    "numbers in 'score', 'age'": case(named("score", "age", "label", frame=CLEAN.iloc[:, 1:])),
+    "Add --score-columns svm or --score-columns mlp or": case(
+        pd.DataFrame({"svm": X[:, 0], "mlp": X[:, 1], "label": 1 * (Y == 0)})
     ),
-    "column 'rate' holds only one value": case(
-        pd.DataFrame({"z": X[:, 0], "rate": 1.5, "y": Y == 0})
-    ),
+    "Add --weight-column weight .if so. or --ignore-column weight": case(CLEAN.assign(weight=70)),
+    "Add --group-column group": case(CLEAN.assign(group=["control", "treated"] * 45)),
     "--class-names needs one for each": case(CLEAN, class_names=["a", "b"]),
-    "column 'other' is not named like": case(named("c0", "c1", "other", "label")),
-    "more than one set of scores": case(SCORES.add_prefix("logit_").join(SCORES.add_prefix("p_"))),
-    "would belong to column 'bird', and score highest in 'plane'": case(CLEAN.iloc[:, ::-1]),
+    "more than one set of scores": case(
+        SCORES.add_prefix("logit_").join(SCORES.add_prefix("p_")).assign(label=Y)
+    ),
+    "rows of class 0 score highest in column 2": case(CLEAN.iloc[:, ::-1]),
+    "Name their file after it, or one of 'plane', 'car', 'bird' with --label-column": case(SCORES),
     "two columns named 'a'": case(named("a", "a", "b", "label")),
     "could be in any of 'label', 'target'": case(CLEAN.assign(target=Y)),
-    "could count from 0": case(named("c1", "c2", "c3", "label").assign(label=Y % 2 + 1)),
-    "line 4 has 'boat' in column 'label'": case(
+    "could count from 0": case(named("p1", "p2", "p3", "label").assign(label=Y % 2 + 1)),
+    "line 4 has the label 'boat'": case(
         with_line(4, "1,2,3.5,boat", csv(CLEAN.assign(label=CLASSES[Y])))
     ),
-    "line 4 has '' in column 'label'": case(with_line(4, "1,2,3.5,")),
-    "line 4 has '7' in column 'label'": case(with_line(4, "1,2,3.5,7")),
+    "the labels '0', '1', '2', '7'": case(with_line(4, "1,2,3.5,7")),
+    "line 4 has the label '7'": case(with_line(4, "1,2,3.5,7"), scores=["*"]),
     "line 2 has 'n/a' in column 'car'": case(with_line(2, "1.5,n/a,3,0")),
-    "line 1 has 'NA' in column '1'": case("1.5,NA,3\n" + csv(SCORES, header=False)),
+    "line 1 has 'NA' in column '1'": case("1.5,NA,3,0\n" + csv(header=False), labels=["3"]),
     "line 2 has 'nats' in column 'plane'": case(with_line(2, "nats,nats,nats,")),
     "line 80 has '1.5' in column 'plane'": case(
         with_line(80, "1.5;2;3;0", csv(sep=";", decimal=","))
     ),
-    "line 2 has '12%'": case(CLEAN.assign(bird="12%")),
-    "line 2 has '1,234'": case(CLEAN.assign(bird="1,234")),
-    "line 5 has 'x'": case('a,b,note,label\n1.5,2,"two\nlines",0\n2.5,1,n,1\n1.5,x,n,0\n'),
+    "line 2 has '12%'": case(named("p0", "p1", "p2", "y").assign(p2="12%")),
+    "line 2 has '1,234'": case(CLEAN.assign(bird="1,234"), scores=["0,1,2"]),
+    "line 5 has 'x'": case('p0,p1,note,label\n1.5,2,"two\nlines",0\n2.5,1,n,1\n1.5,x,n,0\n'),
     "line 2 has 5 cells": case(with_line(2, "1.5,2,3,0,9")),
     "line 2 has 7 cells": case(with_line(2, "1,5,2,5,3,5,0")),
     "line 80 has 7 cells": case("Title\n" + with_line(79, "1,5,2,5,3,5,0")),
     "line 80 has 3 cells": case(with_line(80, "1.5,3,0")),
-    "line 80 opens a quotation": case(with_line(80, '"1.5,2,3,0')),
+    "line 80 has '\"1.5": case(with_line(80, '"1.5,2,3,0')),
     "line 1 has 2 cells": case("a,b\n" + csv(header=False)),
-    "line 92 is the total": case(csv(SCORES) + ",".join(map(str, X.sum(0)))),
-    "two numbers, or one with a decimal comma": case("0,5\n1,25\n-3,5\n"),
+    "numbers in '0', '1'": case("0,5\n1,25\n-3,5\n", "0\n1\n0\n"),
     "--encoding cp1252": case(csv(named("é", "b", "c", "label")).encode("cp1252")),
-    "--encoding utf-16le": case(csv().encode("utf-16le")),
-    "is empty": case("\n"),
+    "unknown encoding: klingon": case(CLEAN, encoding="klingon"),
+    "there is no table": case("\n"),
     "no rows under the header": case("a,b,label\n"),
-    "no column 'boat'": case(CLEAN, score_columns=["boat"]),
-    "no column for the calibrator's 'boat'": case(CLEAN, known_columns=["plane", "car", "boat"]),
-    "'-1' in column 'weight'": case(CLEAN.assign(weight=-1)),
+    "no column 'boat'": case(CLEAN, scores=["boat"]),
+    "calibrator has 'plane', 'car', 'boat'": case(CLEAN, known_columns=["plane", "car", "boat"]),
     "'img0' in column 'id', and labels.csv has no such row": case(
         SCORES.assign(id=IDS), SHUFFLED.drop(0)
     ),
-    "'img0' in column 'id', as an earlier row": case(
-        SCORES.assign(id=IDS), csv(SHUFFLED) + "img0,1"
-    ),
+    "'img0' in column 'id', as a later row": case(SCORES.assign(id=IDS), csv(SHUFFLED) + "img0,1"),
     "90 rows of scores, and labels.csv has 89": case(SCORES, pd.Series(Y[1:], name="label")),
-    "one only counts its rows": case(csv(SCORES, index=True), csv(SHUFFLED.label, index=True)),
-    "scores.csv is empty at line 3": case(with_line(3, ",,", csv(SCORES)), savetxt([0, *Y])),
+    "Add --id-column file --id-column id": case(
+        SCORES.assign(file=IDS, part="val"), SHUFFLED.assign(part="val")
+    ),
+    "or --ignore-column 0 .for the order": case(
+        csv(SCORES, index=True), csv(SHUFFLED.label, index=True)
+    ),
+    "scores.csv: line 3 is empty": case(with_line(3, ",,", csv(SCORES)), savetxt([0, *Y])),
 }
 
 
@@ -246,13 +262,44 @@ def test_a_header_of_0_over_one_score_is_no_row(read, options):
 
 
 def test_true_is_the_positive_column_wherever_it_stands(read):
-    split = read(pd.DataFrame({"pos": X[:, 0], "neg": X[:, 1], "label": Y == 0}))
+    split = read(pd.DataFrame({"p_pos": X[:, 0], "p_neg": X[:, 1], "label": Y == 0}))
     np.testing.assert_array_equal(split.labels, Y != 0)
 
 
-def test_a_reference_class_and_a_masked_one_are_scores(read):
-    split = read(named("c0", "c1", "c2", "label").assign(c0=0, c3=-np.inf), scored=False)
-    assert split.read_as["scores"] == ["c0", "c1", "c2", "c3"]
+def test_a_marked_column_is_a_class_whatever_it_holds(read):
+    frame = SCORES.assign(plane=0, lynx=-np.inf).add_prefix("logit_").assign(label=CLASSES[Y])
+    assert read(frame, scores=["*"]).read_as["scores"] == list(frame)[:4]
+    assert read(frame.assign(logit_plane=X[:, 0])).read_as["scores"] == list(frame)[:4]
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_blank_label_is_left_out_and_counted(read, apart):
+    labels = pd.Series(Y, name="label").mask(np.arange(90) % 10 == 3)
+    split = read(SCORES, labels) if apart else read(SCORES.assign(label=labels))
+    np.testing.assert_array_equal(split.labels, labels.fillna(-100))
+    assert "Left out for a blank label: 9 of 90." in split.notes
+
+
+@pytest.mark.parametrize(
+    ("header", "labels", "options"),
+    [
+        (("true_label", "pred_label", "confidence"), Y, {}),
+        (("label", "prediction", "confidence"), Y % 2, {}),
+        (("label", "predicted", "score"), CLASSES[Y], {}),
+        (("y", "guess", "sure"), Y, {"predictions": ["guess"]}),
+    ],
+)
+def test_a_confidence_is_one_score_for_being_right(read, header, labels, options):
+    said = np.roll(labels, 1)
+    split = read(pd.DataFrame(dict(zip(header, [labels, said, P.max(1)], strict=True))), **options)
+    np.testing.assert_array_equal(
+        np.c_[split.scores, split.labels], np.c_[P.max(1), labels == said]
+    )
+
+
+def test_a_score_of_two_classes_is_for_class_1_beside_predictions(read):
+    split = read(pd.DataFrame({"y_true": Y % 2, "y_pred": Y // 2, "y_prob": P[:, 0]}))
+    np.testing.assert_array_equal(np.c_[split.scores, split.labels], np.c_[P[:, 0], Y % 2])
 
 
 def test_the_positive_class_is_never_guessed(read):
@@ -260,20 +307,19 @@ def test_the_positive_class_is_never_guessed(read):
         read(pd.DataFrame({"score": X[:, 0], "label": np.where(Y, "ham", "spam")}))
 
 
-def test_every_role_is_read_and_shown(read):
-    extras = {"id": IDS, "weight": P[:, 0], "patient": ["b", "a", "b"] * 30, "note": "x"}
-    split = read(CLEAN.assign(**extras), group_column="patient")
-    np.testing.assert_array_equal(
-        np.c_[split.weights, split.groups], np.c_[P[:, 0], [1, 0, 1] * 30]
-    )
-    assert split.describe().splitlines()[1:] == [
-        "  scores:   'plane', 'car', 'bird'",
-        "  labels:   'label'",
-        "  weights:  'weight'",
-        "  groups:   'patient'",
-        "  ids:      'id'",
-        "  not used: 'note'",
-    ]
+def test_every_role_is_read(read):
+    extras = {"id": IDS, "sample_weight": P[:, 0], "patient": ["b", "a", "b"] * 30, "note": "x"}
+    split = read(CLEAN.assign(**extras), groups=["patient"])
+    np.testing.assert_array_equal(split.weighting()["sample_weight"], P[:, 0])
+    assert split.weighting()["groups"].tolist() == extras["patient"]
+    assert split.read_as == {
+        "scores": ["plane", "car", "bird"],
+        "labels": ["label"],
+        "weights": ["sample_weight"],
+        "groups": ["patient"],
+        "ids": ["id"],
+        "not used": ["note"],
+    }
 
 
 @pytest.mark.parametrize("apart", [False, True])
@@ -287,10 +333,25 @@ def test_multilabel_columns_are_paired_by_name(read, apart):
     "frame",
     [
         CLEAN.assign(label=pd.Categorical(CLASSES[Y])).set_axis(IDS),
-        pd.DataFrame({"logits": list(X), "label": Y}),
+        pd.DataFrame({"logits": list(X), "embedding": list(P), "label": Y}),
+        pd.DataFrame({"output": list(X), "label": Y}),
+        pd.DataFrame({"rawPrediction": vectors(-X), "probability": vectors(X)}).assign(
+            label=Y * 1.0, prediction=X.argmax(1) * 1.0
+        ),
     ],
 )
 def test_parquet(tmp_path, frame):
     frame.to_parquet(tmp_path / "a.parquet")
     split = data.read(tmp_path / "a.parquet")[""]
+    assert torch.equal(split.scores, torch.tensor(X)) and split.labels.tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.csv.bz2", "parts"])
+def test_compressed_text_and_a_folder_of_parts(tmp_path, name):
+    if name == "parts":
+        CLEAN.assign(day=np.arange(90) // 30).to_parquet(tmp_path / name, partition_cols=["day"])
+        (tmp_path / name / "_SUCCESS").touch()
+    else:
+        CLEAN.assign(day=np.arange(90) // 30).to_csv(tmp_path / name, index=False)
+    split = data.read(tmp_path / name, Request(columns={"groups": ["day"]}))[""]
     assert torch.equal(split.scores, torch.tensor(X)) and split.labels.tolist() == Y.tolist()

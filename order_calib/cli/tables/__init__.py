@@ -1,1 +1,1 @@
-"""Text and Parquet tables. Nothing else in the package imports pandas."""
+"""Text and Parquet tables. Nothing else in the package imports pyarrow."""

@@ -1,179 +1,123 @@
 """Finds, from the first lines of a text, where its table starts and how it is written."""
 
 import csv
-import dataclasses
+import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from order_calib.cli import names
 
-HEAD_LINES = 60
-NUMBER = re.compile(r"[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?|nan)", re.I)
-_LONGEST_CELL = 2**31 - 1
-_SEPARATORS = ("\t", ";", ",", "|", " ")
+_HEAD_LINES, _LONGEST_CELL = 60, 2**31 - 1
+_SEPARATORS = "\t;,| "  # a space stands for any run of spaces
+_IN_A_ROW = re.compile(r"(?i)-\d+|-?\d*[.,]\d+(e.*)?|#?n/?a|null|none")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
+# The line on which a record starts, the line after it, and its cells.
+Record = tuple[int, int, list[str]]
 
-@dataclasses.dataclass
-class Layout:
-    separator: str  # a space stands for any run of spaces
-    padded: bool  # whether spaces after a separator belong to it
+
+class Layout(NamedTuple):
+    dialect: dict[str, Any]  # for csv.reader
     decimal: str
     header: list[str] | None
     start: int  # the number of lines above the first row
     width: int
+    numeric: list[int]
 
 
-class _Record(NamedTuple):
-    start: int
-    end: int
-    cells: list[str]
-
-
-def find_layout(lines: Sequence[str]) -> Layout:
-    """Takes the separator under which a header fits the rows, and the most cells are numbers."""
-    if not any(line.strip() for line in lines):
-        raise ValueError("the file is empty.")
-    head = [line.removeprefix("# ") for line in lines[:HEAD_LINES]]  # numpy.savetxt's header
-    readings = [r for s in _SEPARATORS if (r := _read_as(head, s)) is not None]
-    if not readings:
-        raise ValueError(f"there is no table in the first {HEAD_LINES} lines.")
-    _, layout, records = max(readings, key=lambda reading: reading[0])
-    if layout.header is None:
-        _check_without_header(layout, records)
-    return layout
-
-
-def cells_of(lines: Sequence[str], separator: str, padded: bool) -> list[_Record]:
-    """The records that have anything in them."""
-    if separator == " ":
-        lines = [line.strip() for line in lines]
+def records(lines: Sequence[str], first: int, **dialect: Any) -> Iterator[Record]:
     csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded)
-    records, start = [], 0
-    for cells in reader:
-        if any(cell.strip() for cell in cells):
-            records.append(_Record(start, reader.line_num, cells))
-        start = reader.line_num
-    return records
+    rest, start = itertools.islice(lines, first, None), first
+    reader = csv.reader(map(str.strip, rest) if dialect["delimiter"] == " " else rest, **dialect)
+    try:
+        for cells in reader:
+            yield start, (start := first + reader.line_num), cells
+    except csv.Error:
+        raise ValueError(f"line {start + 1} opens a quotation that does not close.") from None
 
 
-def _read_as(
-    lines: Sequence[str], separator: str
-) -> tuple[tuple[int, ...], Layout, list[_Record]] | None:
-    padded = separator == " " or any(
-        re.search(f'(^|[^{separator}])[{separator}] +"[^{separator}"]', line) for line in lines
-    )
-    records = cells_of(lines, separator, padded)
-    if not records:
+def find_layout(lines: Sequence[str], quoting: int) -> Layout:
+    """Takes the dialect in which a header fits the rows, and the most cells are numbers."""
+    head = [line.removeprefix("# ") for line in lines[:_HEAD_LINES]]  # numpy.savetxt's header
+    readings = [_read_as(head, separator, quoting) for separator in _SEPARATORS]
+    if not any(readings):
+        raise ValueError(f"there is no table in the first {_HEAD_LINES} lines.")
+    return max(filter(None, readings), key=lambda reading: reading[0])[1]
+
+
+def _read_as(lines: list[str], separator: str, quoting: int) -> tuple[tuple, Layout] | None:
+    padding = re.compile(f'[^{separator}][{separator}] +"[^{separator}"\r\n]')
+    padded = separator == " " or (quoting != csv.QUOTE_NONE and any(map(padding.search, lines)))
+    dialect = {"delimiter": separator, "skipinitialspace": padded, "quoting": quoting}
+    found = [record for record in records(lines, 0, **dialect) if "".join(record[2]).strip()]
+    if not found:
         return None
-    counts = Counter(len(record.cells) for record in reversed(records))
+    counts = Counter(len(cells) for _, _, cells in reversed(found))
     # Titles and notes are narrower than the table, or fewer than its rows.
-    width = max(counts, key=lambda n: (counts[n] > 1 or n == len(records[-1].cells), n * counts[n]))
-    rows = [record for record in records if len(record.cells) == width]
-    sample = [row.cells for row in rows[len(rows) // 2 :]]
-    numeric = [i for i in range(width) if 2 * sum(_is_number(c[i]) for c in sample) >= len(sample)]
+    width = max(counts, key=lambda n: (counts[n] > 1 or n == len(found[-1][2]), n * counts[n]))
+    rows = [cells for _, _, cells in found if len(cells) == width]
+    sample = rows[len(rows) // 2 :]
+    numeric = [i for i in range(width) if 2 * sum(is_number(c[i]) for c in sample) >= len(sample)]
     if separator == " " and 2 * len(numeric) <= width:
         return None
-
-    header = _header(records, rows, numeric)
-    if header is None:
-        near_rows = (r for r in records if 2 * sum(map(_is_number, r.cells)) > len(numeric))
-        start = next(near_rows, rows[0]).start if numeric else rows[0].start
-    else:
-        start = header.end
-    cells = [row.cells[i].strip() for row in rows if row.start >= start for i in numeric]
-    layout = Layout(separator, padded, _decimal(cells, separator), None, start, width)
-    if header is not None:
-        # R's header has no name for the names of rows.
-        layout.header = [""] * (width - len(header.cells)) + header.cells
-    if not numeric:
-        return (0, width > 1, len(rows)), layout, records
-    return (1, header is not None, len(numeric) * len(rows), -width), layout, records
+    header, start = _header(found, rows, numeric)
+    decimal = _decimal([row[i].strip() for row in rows for i in numeric], separator)
+    merit = (1, bool(header), len(numeric) * len(rows), -width) if numeric else (0, width > 1)
+    return (*merit, len(rows)), Layout(dialect, decimal, header, start, width, numeric)
 
 
-def _header(records: list[_Record], rows: list[_Record], numeric: list[int]) -> _Record | None:
-    width = len(rows[0].cells)
-    if not numeric:
-        first = names.fold(rows[0].cells[0])
-        alone = all(names.fold(row.cells[0]) != first for row in rows[1:])
-        named = [row for row in rows[:3] if any(row.cells[1:])]
-        if width > 1:
-            return named[0] if named else None
-        return rows[0] if first in names.ROLES and alone else None
-
-    filled = [row for row in rows if all(_is_number(row.cells[i]) for i in numeric)]
-    candidates = []
-    for record in records:
-        if filled and record.start >= filled[0].start:
+def _header(
+    found: list[Record], rows: list[list[str]], numeric: list[int]
+) -> tuple[list[str] | None, int]:
+    """The line with the most names above the first full row, and where the rows start."""
+    width, candidates = len(rows[0]), []
+    full = [row for row in rows if all(is_number(row[i]) for i in numeric)]
+    if not numeric:  # as in a file of labels
+        full = [row for row in full if any(row[1:]) or width == 1]
+    for _, end, cells in found:
+        words = [cell for cell in cells if cell.strip()]
+        if full and cells is full[0]:
+            named = _numbers_classes(full, numeric) if numeric else width > 1 or _has_role(words)
+            if named and not any(rank[0] or rank[1] >= width for rank, _, _ in candidates):
+                return cells, end
             break
-        cells = record.cells
-        names_rows = len(cells) == width - 1 > 1 and _has_role(cells) and rows[-1].cells[-1]
-        ends_early = len(cells) == width - 1 > 1 and not any(row.cells[-1] for row in rows)
-        if ends_early or (len(cells) == width + 1 and not cells[-1].strip()):
-            cells = [*cells, ""][:width]
-        if len(cells) != width and not names_rows:
-            continue
-        is_title = width > 1 and not any(cell.strip() for cell in cells[1:])
-        is_row = any(map(_is_fraction, cells)) and not _has_role(
-            [cells[i] for i in numeric if i < len(cells)]
-        )
-        is_missing = width == 1 and names.fold(cells[0]) in ("na", "n/a", "null", "none", "#n/a")
-        if not (is_title or is_row or is_missing):
-            candidates.append(record._replace(cells=cells))
-    in_words = any(_has_role(c.cells) or not any(map(_is_number, c.cells)) for c in candidates)
-    if filled and not in_words and _numbers_classes(filled, numeric):
-        return filled[0]
-    if width == 1:
-        candidates.reverse()  # a title looks the same, and stands higher
-    return max(candidates, key=lambda r: (_has_role(r.cells), len({*r.cells} - {""})), default=None)
+        if len(cells) == width - 1 and _has_role(words) and any(row[-1] for row in rows):
+            cells = ["", *cells]  # R has no name for the names of rows
+        is_row = any(_IN_A_ROW.fullmatch(word.strip()) for word in words)
+        if _has_role(words) or (not is_row and (width == 1 or "".join(cells[1:]).strip())):
+            fits = not any(cells[width:]) and not any(any(row[len(cells) :]) for row in rows)
+            candidates.append(((fits and _has_role(words), fits * len(set(words))), end, cells))
+    rank, end, cells = max(candidates, default=((False, 0), 0, []))
+    if rank[1]:
+        return (cells + [""] * width)[:width], end
+    # A line that is nearly a row or a header is read as a row, so that it is refused by number.
+    near = (start for start, _, c in found if len(c) > 1 or is_number(c[0]) or not numeric)
+    return None, next(near, 0)
 
 
-def _numbers_classes(rows: list[_Record], numeric: list[int]) -> bool:
+def _numbers_classes(rows: list[list[str]], numeric: list[int]) -> bool:
     """Whether the first row of numbers names its columns, as pandas does with 0, 1, 2."""
-    first, *rest = ([row.cells[i].strip() for i in numeric] for row in rows)
-    if not rest or not all(map(str.isdigit, first)) or len(set(first)) < len(first):
+    first, *rest = ([row[i].strip() for i in numeric] for row in rows)
+    if not all(map(str.isdigit, first)):
         return False
     counts = first == [str(i) for i in range(len(first))]
-    if counts and len(first) == len(rows[0].cells) > 1 and first not in rest:
-        return True
-    whole_below = any(cell.lstrip("-").isdigit() for row in rest for cell in row)
-    return not whole_below and (counts or len(first) > 1)
+    if counts and len(first) == len(rows[0]) > 1:
+        return bool(rest) and first not in rest
+    whole_below = not rest or any(cell.lstrip("-").isdigit() for row in rest for cell in row)
+    return not whole_below and (counts or len(set(first)) == len(first) > 1)
 
 
 def _decimal(cells: list[str], separator: str) -> str:
-    commas = [cell for cell in cells if "," in cell and _is_number(cell)]
-    points = [cell for cell in cells if "." in cell and _is_number(cell)]
+    commas, points = ([c for c in cells if mark in c and is_number(c)] for mark in ",.")
     could_be_thousands = separator != ";" and all(map(_THOUSANDS.fullmatch, commas))
     return "," if len(commas) > len(points) and not could_be_thousands else "."
 
 
-def _check_without_header(layout: Layout, records: list[_Record]) -> None:
-    above = [record for record in records if record.start < layout.start]
-    if above and len(above[-1].cells) not in (1, layout.width):
-        record = above[-1]
-        if layout.separator != " " or _has_role(record.cells):
-            raise ValueError(
-                f"line {record.start + 1} has {len(record.cells)} cells, and the rows under it "
-                f"have {layout.width}. A header needs one name for each column."
-            )
-    rows = [",".join(record.cells) for record in records[len(above) :]]
-    if layout.separator == "," and all(re.fullmatch(r"-?[0-9]+,[0-9]+", row) for row in rows):
-        raise ValueError(
-            f"line {layout.start + 1} holds {rows[0]!r}, which could be two numbers, or one with "
-            "a decimal comma. Add a header."
-        )
-
-
 def _has_role(cells: list[str]) -> bool:
-    return any(names.fold(cell) in names.ROLES for cell in cells)
+    return any(names.kind(cell) for cell in cells if cell.strip(" #"))
 
 
-def _is_number(cell: str) -> bool:
-    return NUMBER.fullmatch(cell.strip()) is not None
-
-
-def _is_fraction(cell: str) -> bool:
-    return _is_number(cell) and not cell.strip().isdigit() and not cell.strip().isalpha()
+def is_number(cell: str) -> bool:
+    return names.NUMBER.fullmatch(cell.strip()) is not None

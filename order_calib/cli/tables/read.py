@@ -1,198 +1,107 @@
-"""Reads a table of scores, and its labels from it or from another file."""
+"""Reads the scores of a table, and the labels of that table or another."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from order_calib.cli import labels as class_numbers
-from order_calib.cli import names
+from order_calib.cli import labels, names
 from order_calib.cli.split import Request, Split
-from order_calib.cli.tables import columns as choose
-from order_calib.cli.tables.columns import Columns
-from order_calib.cli.tables.join import in_order, join
-from order_calib.cli.tables.table import Table, read_table
-from order_calib.labelled import is_distribution
-
-_NUMBER = "which is not a number like {}. Correct it, or leave the column out with --ignore-column."
+from order_calib.cli.tables import parquet, text
+from order_calib.cli.tables.join import join
+from order_calib.cli.tables.options import by_number, listed
+from order_calib.cli.tables.roles import find_scores, name_roles
+from order_calib.cli.tables.table import Column, Table, titles
 
 
-def read_scores(path: Path, request: Request) -> tuple[Split, Columns]:
-    table = read_table(path, request.encoding)
-    columns = choose.of_scores(table, request)
-    scores = np.stack([_numbers(table, i) for i in columns.scores], 1)
-    index = table.frame.index
-    if len(scores) > 3 and scores[-1].all() and np.allclose(scores[:-1].sum(0), scores[-1], 1e-3):
-        raise ValueError(f"{path}: {table.place(index[-1])} is the total of the rows. Remove it.")
-
-    split = Split(path, torch.from_numpy(scores), table=table, score_columns=columns.scores)
-    split.read_as, split.place = columns.read_as(table), lambda row: table.place(index[row])
-    several = len(columns.scores) > 1 or request.multilabel
-    split.class_names = request.class_names or (request.known_columns if several else None)
-    if several and table.has_header and not split.class_names:
-        split.class_names = [table.names[i].strip() for i in columns.scores]
-    if request.labels is not None and columns.labels:
-        split.read_as.setdefault("not used", []).extend(split.read_as.pop("labels"))
-        columns.ignored, columns.labels = columns.ignored + columns.labels, []
-    if request.scored:
-        _take(split, table, columns, np.arange(len(scores)), request)
-    return split, columns
-
-
-def add_labels(split: Split, own: Columns | None, request: Request) -> None:
-    """Adds what a table of labels holds. `own` is None if the scores are not from a table."""
-    assert request.labels is not None
-    table = read_table(request.labels, request.encoding)
-    columns = _label_columns(table, split, request)
-    if own is None:
-        rows, note = in_order(len(split.scores), table), "Rows and labels are paired in order."
-    else:
-        rows, note = join(split.table, own, table, columns, request)
-    if len(table.names) == 1 and len(rows) < len(table.frame):
-        note += f" The first line of {table.path} is a header."
-    split.notes.append(note)
-    for role, found in columns.read_as(table).items():
-        if role in ("labels", "weights", "groups"):
-            split.read_as[role] = [f"{name} in {table.path.name}" for name in found]
-    if request.scored:
-        _take(split, table, columns, rows, request)
-    else:
-        for i in columns.labels:
-            name = table.names[i] if len(columns.labels) > 1 else "labels"
-            split.carried[name] = table.typed([i])[i].to_numpy()[rows]
+def read(path: Path, request: Request, split: Split | None, given: np.ndarray | None) -> Split:
+    """`split` and `given` are any scores and labels from archives. The rest comes from tables."""
+    paths = [None if split else path, request.labels if given is None else None]
+    tables = [_open(each, request.encoding) for each in paths if each]
+    for table in tables:
+        name_roles(table, tables, request)
+    split = split or _scores(tables[0], tables[-1].roles["labels"], given, request)
+    found: dict[str, list[Column]] = {}
+    for table in tables:
+        rows = None if table is split.table else join(split, table, request)
+        unused = {"not used": table.roles["not used"] + table.free()}
+        where = "" if rows is None else f" in {table.path.name}"
+        for role, own in (table.roles | unused).items():
+            if own and (rows is None or role not in ("ids", "not used")):
+                found[role] = own if rows is None else [column.take(rows) for column in own]
+                shown = titles(own) if role == "scores" else [column.name for column in own]
+                split.read_as[role] = [name + where for name in shown]
+    if "labels" in found and (request.scored or request.labels):
+        columns = _in_class_order(found["labels"], split) if request.multilabel else found["labels"]
+        cells = [c.text() if request.scored else parquet.as_array(c) for c in columns]
+        split.arrays["labels"] = np.column_stack(cells) if request.multilabel else cells[0]
+    for role, name in (("weights", "sample_weight"), ("groups", "groups"), ("segments", "by")):
+        for column in found.get(role, ()) if request.scored else ():
+            split.arrays[name] = column.numbers if role == "weights" else column.text()
+    if "predictions" in found and request.scored:
+        said = found["predictions"][0].text()
+        split.arrays["labels"] = labels.right_or_wrong(split.arrays["labels"], said, request)
+    return split
 
 
-def check_assumed(split: Split, columns: Columns, request: Request) -> None:
-    """Holds scores that nobody named against the labels, which must use the columns as they are."""
-    if split.labels is None or request.multilabel or request.score_columns:
-        return
-    table, count = split.table, len(columns.scores)
-    labels = split.labels.numpy().reshape(-1)
-    used = np.isin(labels, np.arange(count))
-    if count == 1 or len(labels) != len(split.scores) or not used.any():
-        return
-    labels, predictions = labels[used].astype(int), split.scores.argmax(1).numpy()[used]
-    vouched = request.known_columns or request.class_names or is_distribution(split.scores).all()
-    if columns.assumed and not vouched:
-        # A class number proves that there are as many classes before it. A name proves itself.
-        doubted = range(count) if split.labels_are_names else (count - 1, 0)
-        seen = set(labels.tolist())
-        for i in doubted:
-            if i not in seen:
-                reason = (
-                    "is no row's label"
-                    if split.labels_are_names
-                    else (f"would be class {i} of {count}, which is no row's label")
-                )
-                choose.refuse_column(table, columns.scores[i], reason)
-    if not split.labels_are_names and (found := class_numbers.misplaced(predictions, labels)):
-        label, column = (table.names[columns.scores[i]] for i in found)
-        raise ValueError(
-            f"{table.path}: rows with label {found[0]} would belong to column {label!r}, and score "
-            f"highest in {column!r}. Labels count from 0 along {table.listed(columns.scores)}. "
-            "List the columns in the labels' order with --score-columns."
-        )
+def _open(path: Path, encoding: str | None) -> Table:
+    try:
+        is_parquet = names.table_format(path) == ".parquet"
+        return parquet.read(path) if is_parquet else text.read(path, encoding)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
-def _label_columns(table: Table, split: Split, request: Request) -> Columns:
-    if len(table.names) == 1:
-        return Columns([0], [], [], [], [])
-    columns = choose.roles(table, request, [], True)
-    if not columns.labels:
-        free = [i for i in range(len(table.names)) if i not in columns.taken()]
-        if request.multilabel and split.class_names:
-            found = names.find(split.class_names, table.names)
-            free = free if None in found else [i for i in found if i is not None]
-        if len(free) != 1 and not request.multilabel:
-            raise ValueError(
-                f"{table.path}: the labels could be in any of {names.listed(table.names)}. Name "
-                "one with --label-column."
-            )
-        columns.labels = free
-    return columns
+def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request: Request) -> Split:
+    if request.scored and not truth and given is None:
+        ways = f"Name their file after it, or one of {listed(table.columns)} with --label-column."
+        raise ValueError(f"{table.path} has no labels. {ways}")
+    seen = [column.name for column in truth]
+    if not request.multilabel and (truth or given is not None):
+        words = labels.distinct(truth[0].text() if given is None else given)[0]
+        seen = sorted(set(words.tolist()) - {"", str(request.ignore_index)})
+    columns = table.roles["scores"] or find_scores(table, request, seen)
+    if order := names.find_all(request.known_columns, [column.name for column in columns]):
+        columns = [columns[i] for i in order] if len(order) == len(columns) else columns
+    table.roles["scores"], own = columns, titles(columns)
+    if len(set(own)) < len(own):
+        raise ValueError(f"{table.path} has two columns named {max(own, key=own.count)!r}.")
+    for column in columns:
+        wrong = np.isnan(column.numbers).reshape(len(column.cells), -1).any(1)
+        table.refuse(column, wrong, f"which is not a number like -1{column.decimal or '.'}25.")
+    scores = torch.from_numpy(np.column_stack([column.numbers for column in columns]))
+    if given is not None and len(given) != len(scores):
+        raise ValueError(f"There are {len(scores)} rows and {len(given)} labels. {table.gap}")
+    split = Split(table.path, scores, all(map(names.says_probabilities, own)), table=table)
+    if len(own) > 1 or request.multilabel:
+        split.class_names = own if table.has_header else None
+    elif given is None and _is_confidence(table, request, len(seen)):
+        split.class_names = names.WRONG_AND_RIGHT
+        split.notes.append("The score is for whether the prediction is right.")
+    if table.roles["predictions"] and split.class_names != names.WRONG_AND_RIGHT:
+        raise ValueError("--prediction-column needs one score a row, and labels in a table.")
+    return split
 
 
-def _take(split: Split, table: Table, columns: Columns, rows: np.ndarray, request: Request) -> None:
-    """Gives the split the labels, weights and groups that some rows of a table have."""
-    used = np.zeros(len(table.frame), bool)
-    used[rows] = True
-    if columns.labels and request.multilabel:
-        ordered = _in_class_order(table, columns.labels, split)
-        found = [_classes(split, table, i, used, None, 2, request) for i in ordered]
-        split.labels = torch.from_numpy(np.stack(found, 1)[rows])
-    elif columns.labels:
-        count = split.count(request)
-        found = [_classes(split, table, columns.labels[0], used, split.class_names, count, request)]
-        split.labels = torch.from_numpy(found[0][rows])
-    for i in columns.weights:
-        values = table.numbers(i)
-        table.refuse(
-            used & ~((values >= 0) & np.isfinite(values)),
-            i,
-            "and a weight is a number from 0 up. If these are no weights, name them with "
-            "--score-columns or --ignore-column.",
-        )
-        split.weights = torch.from_numpy(values[rows])
-    for i in columns.groups:
-        cells = table.text(i)
-        table.refuse(used & (cells == ""), i, "and each row needs a group.")
-        split.groups = torch.from_numpy(np.unique(cells[rows], return_inverse=True)[1])
+def _is_confidence(table: Table, request: Request, classes: int) -> bool:
+    """One score beside predictions is their confidence, unless it may be that of class 1."""
+    roles, fitted_so = table.roles, request.class_names == names.WRONG_AND_RIGHT
+    if fitted_so or classes > 2 or names.kind(roles["scores"][0].name) == "confidence":
+        named = [column for column in table.free() if names.kind(column.name) == "predictions"]
+        roles["predictions"] = roles["predictions"] or named
+        if request.scored and (fitted_so or named) and len(roles["predictions"]) != 1:
+            raise ValueError(f"{table.path}: name its predictions with --prediction-column.")
+    return bool(roles["predictions"])
 
 
-def _classes(
-    split: Split,
-    table: Table,
-    column: int,
-    used: np.ndarray,
-    classes: Sequence[str] | None,
-    count: int,
-    request: Request,
-) -> np.ndarray:
-    values = table.numbers(column).copy()
-    used = used & (values != request.ignore_index)
-    rule = f"Labels are class numbers from 0 to {count - 1}"
-    rule += f", or the names {names.listed(classes)}." if classes else "."
-    fractions = classes and not np.isin(values[used], np.arange(-1, count + 1)).all()
-    if 2 * np.isnan(values[used]).sum() > used.sum() or fractions:
-        found = class_numbers.from_names(table.text(column)[used], classes, count)
-        if not np.isnan(found).all() or np.isnan(values[used]).all():
-            values[used], split.labels_are_names = found, bool(classes)
-            rule += " --class-names gives other names, and for one score the positive one is last."
-    if not split.labels_are_names and not np.isnan(values[used]).any():
-        try:
-            values[used], notes = class_numbers.from_numbers(
-                values[used], classes, count, request.ignore_index
-            )
-        except ValueError as error:
-            raise ValueError(f"{table.path}: {error}") from None
-        split.notes += [note for note in notes if note not in split.notes]
-    table.refuse(used & ~np.isin(values, np.arange(count)), column, f"which is no class. {rule}")
-    return values
-
-
-def _in_class_order(table: Table, labels: list[int], split: Split) -> list[int]:
+def _in_class_order(columns: list[Column], split: Split) -> list[Column]:
     """A multi-label table's columns of labels, by their names if the classes have any."""
-    own = [table.names[i] for i in labels]
-    if len(own) != split.scores.shape[-1]:
+    own, classes = [column.name for column in columns], split.class_names or ()
+    order = names.find_all(classes, own)
+    partly_named = not order and max(names.find(classes, own), default=-1) >= 0
+    if len(own) != split.scores.shape[-1] or (partly_named and not names.numbers(own)):
         raise ValueError(
-            f"{table.path} has {len(own)} columns of labels, {names.listed(own)}, for "
-            f"{split.scores.shape[-1]} scores a row. Name them with --label-column."
+            f"The labels {listed(columns)} do not match the scores {split.listed('scores')}. "
+            "Name one for each with --label-column."
         )
-    found = names.find(split.class_names or (), own)
-    if found and len(set(found) - {None}) == len(own):
-        return [labels[i] for i in found if i is not None]
-    if numbers := names.numbers(own):
-        return [labels[i] for i in np.argsort(numbers)]
-    if any(i is not None for i in found):
-        raise ValueError(
-            f"{table.path}: only some of the labels {names.listed(own)} are named like the scores "
-            f"{names.listed(split.class_names or ())}. Rename the others."
-        )
-    return labels
-
-
-def _numbers(table: Table, column: int) -> np.ndarray:
-    values = table.numbers(column)
-    table.refuse(np.isnan(values), column, _NUMBER.format(f"-1{table.decimal}25"))
-    return values
+    return [columns[i] for i in order] or by_number(columns)

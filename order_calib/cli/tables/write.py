@@ -2,85 +2,71 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 
-from order_calib.cli import names
+from order_calib.cli import archives, names
 from order_calib.cli.split import Split
-from order_calib.cli.tables.table import Table, as_text
+from order_calib.cli.tables import parquet, text
+from order_calib.cli.tables.table import Column, Table
 
 
-def write_table(
-    path: Path, scores: np.ndarray, probabilities: bool, split: Split, classes: Sequence[str] | None
+def write(
+    path: Path, kind: str, scores: np.ndarray, holds: bool, split: Split, classes: Sequence[str]
 ) -> None:
+    """`kind` is the format's suffix, and `holds` whether the scores are probabilities."""
     if scores.ndim > 2:
         raise ValueError(f"A table holds two axes, and these are {scores.shape}. Write .npz.")
     scores = scores.reshape(len(scores), -1)
-    if classes is None or len(classes) != scores.shape[1]:
+    if len(classes) != scores.shape[1]:
         classes = [f"class_{i}" for i in range(scores.shape[1])]
-    table: Table | None = split.table
-    if table is None:
-        frame, header = pd.DataFrame(scores), list(classes)
-    else:
-        calibrated = pd.DataFrame(scores, table.frame.index, list(split.score_columns))
-        frame = pd.concat([calibrated, table.typed(_others(split))], axis=1).sort_index(axis=1)
-        header = list(table.names)
-        if not table.has_header:
-            header = [f"column_{name}" for name in header]
-            for name in split.read_as.get("labels", ()):
-                if name in table.names:
-                    header[int(name)] = "label"
-            for column, name in zip(split.score_columns, classes, strict=True):
-                header[column] = name
-    scored = range(len(classes)) if table is None else split.score_columns
-    for column, name in zip(
-        scored, names.holding([header[c] for c in scored], probabilities), strict=True
-    ):
-        header[column] = name
-    for name, cells in split.carried.items():
-        if cells.size == len(frame):
-            name = "label" if name == "labels" else name
-            frame[len(header)] = cells.reshape(-1)
-            header.append(f"{name}_from_file" if name in header else name)
-        elif cells.shape == scores.shape:
-            frame = frame.join(pd.DataFrame(cells, frame.index).add_prefix(name))
-            header += [f"label_{each}" for each in classes]
-    if table is not None:
-        frame = frame.reindex(range(table.length)) if table.length > len(frame) else frame
+    table = split.table or Table(path, list(map(Column, classes, map(pa.array, scores.T))))
+    old = table.roles["scores"] or table.columns
+    if not table.has_header:
+        usual = dict(zip(old + table.roles["labels"], [*classes, "label"], strict=False))
+        for column in table.columns:
+            column.name = usual.get(column, f"column_{column.name}")
+    new, taken = {c: [c] for c in table.columns}, {c.name for c in set(table.columns) - set(old)}
 
-    if path.suffix.lower() == ".parquet":
-        frame.set_axis(header, axis=1).to_parquet(path, engine="pyarrow", index=False)
-        return
-    for column in frame:
-        if frame[column].dtype.kind not in "biuf":
-            frame[column] = frame[column].astype(object).map(_as_text, na_action="ignore")
-    # The cells that are kept have the table's decimal mark, so the scores take it too.
-    decimal = "." if table is None else table.decimal
-    separator = "\t" if path.suffix.lower() == ".tsv" else ";" if decimal == "," else ","
-    header = list(map(as_text, header))
-    frame.to_csv(path, sep=separator, decimal=decimal, header=header, index=False)
+    def unused(name: str) -> str:
+        name = unused(f"{name}_new") if name in taken else name
+        taken.add(name)
+        return name
+
+    ends = np.cumsum([len(column.parts) for column in old])
+    for column, values in zip(old, np.split(scores, ends[:-1], 1), strict=True):
+        same = holds == split.probabilities and names.says_probabilities(column.name) != (not holds)
+        column.name = unused(column.name if same else names.holding(column.name, holds))
+        new[column] = list(map(Column, column.parts, map(pa.array, values.T)))
+        if kind == ".parquet" and pa.types.is_nested(column.cells.type):
+            new[column] = [Column(column.name, pa.array(list(values)))]
+    columns = [column for each in new.values() for column in each]
+    for name, cells in split.arrays.items():
+        name = "label" if name == "labels" else name
+        own = [name] if cells.size == len(scores) else [f"{name}_{each}" for each in classes]
+        if cells.size == len(scores) * len(own):
+            columns += map(Column, map(unused, own), map(pa.array, cells.reshape(-1, len(own)).T))
+    columns = [column.take(table.rows) for column in columns]
+    if kind == ".parquet":
+        parquet.write(path, columns, table)
+    else:
+        # The cells that are kept have the table's decimal mark, so the new ones take it too.
+        decimal = old[0].decimal or "."
+        separator = "\t" if kind == ".tsv" else ";" if decimal == "," else ","
+        text.write(path, columns, separator, decimal, quoted=separator != table.unquoted)
 
 
 def other_columns(split: Split) -> dict[str, np.ndarray]:
     """A table's columns that are no scores, as arrays for an archive."""
-    table: Table = split.table
-    arrays = {}
-    for column, cells in table.typed(_others(split)).items():
-        name, numbers = table.names[column].strip() or f"column_{column}", table.numbers(column)
-        is_label = split.read_as.get("labels") == [table.names[column]]
-        is_weight = split.read_as.get("weights") == [table.names[column]]
-        name = "labels" if is_label else "sample_weight" if is_weight else name
-        as_numbers = (is_label or is_weight) and not np.isnan(numbers).any()
-        name = f"{name}_{column}" if name in arrays else name
-        arrays[name] = numbers if as_numbers else np.array([str(cell) for cell in cells])
+    roles, arrays = split.table.roles, {}
+    if split.table.gap:
+        raise ValueError(f"{split.table.gap} An array has no room for that, so write a table.")
+    usual = {c: archives.ROLES[role] for role in ("labels", "weights") for c in roles[role]}
+    for i, column in enumerate(split.table.columns):
+        name = usual.get(column) if len(roles["labels"]) < 2 else None
+        name = name or column.name.strip() or f"column_{i}"
+        is_taken = name in (*arrays, *split.arrays, "logits", "probs", "class_names")
+        if column not in roles["scores"]:
+            arrays[f"{name}_{i}" if is_taken else name] = parquet.as_array(column)
     return arrays
-
-
-def _others(split: Split) -> list[int]:
-    return sorted(set(range(len(split.table.names))) - set(split.score_columns))
-
-
-def _as_text(cell: Any) -> str:
-    return as_text(str(cell))

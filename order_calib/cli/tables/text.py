@@ -1,0 +1,115 @@
+"""Reads and writes tables of text, whose cells stay as they were typed."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from order_calib.cli import names
+from order_calib.cli.tables.layout import Layout, find_layout, is_number, records
+from order_calib.cli.tables.table import TEXT, Column, Table, matches, spelled
+
+# Rows are Python objects only this many at a time.
+_BATCH_ROWS = 512
+# A spreadsheet runs a cell that starts like this. Apostrophes count, so that ours can be told.
+_FORMULA = r"^['\s\v\pZ]*[-=+@]"
+
+
+def read(path: Path, encoding: str | None) -> Table:
+    with pa.input_stream(path) as file:
+        data = file.read()
+    try:
+        encoding = encoding or json.detect_encoding(data)
+        lines = io.TextIOWrapper(io.BytesIO(data), encoding, newline="").readlines()
+    except (LookupError, UnicodeError) as error:
+        raise ValueError(f"{error}. Name the encoding, as in --encoding cp1252.") from None
+    while lines and not lines[-1].strip(" \r\n"):
+        lines.pop()
+    lines[:1] = [line.removeprefix("\ufeff") for line in lines[:1]]
+    # Quotes enclose cells only if they do so throughout the file. Otherwise they are text.
+    try:
+        return _table(path, lines, csv.QUOTE_MINIMAL)
+    except ValueError:
+        with contextlib.suppress(ValueError):
+            return _table(path, lines, csv.QUOTE_NONE)
+        raise
+
+
+def _table(path: Path, lines: list[str], quoting: int) -> Table:
+    layout = find_layout(lines, quoting)
+    starts: list[int] = []
+    rows, kind = _rows(lines, layout, starts), pa.large_list(TEXT)
+    batches = iter(lambda: list(itertools.islice(rows, _BATCH_ROWS)), [])
+    cells = pa.chunked_array((pa.array(batch, kind) for batch in batches), kind).combine_chunks()
+    header = _as_typed(pa.array(layout.header or map(str, range(layout.width)), TEXT)).to_pylist()
+    columns = [
+        Column(name, _as_typed(pc.list_element(cells, i)), layout.decimal)
+        for i, name in enumerate(header)
+    ]
+    unquoted = layout.dialect["delimiter"] * (quoting == csv.QUOTE_NONE)
+    return Table(path, columns, starts, layout.header is not None, unquoted)
+
+
+def _rows(lines: list[str], layout: Layout, starts: list[int]) -> Iterator[list[str]]:
+    """Each row's cells. The line on which it starts is added to `starts`."""
+    width = layout.width
+    named = width - (layout.header is not None and not layout.header[-1].strip())
+
+    def is_row(line: str) -> bool:
+        cells = line.split(layout.dialect["delimiter"])
+        return len(cells) == width > 1 and all(is_number(cells[i]) for i in layout.numeric)
+
+    for start, end, cells in records(lines, layout.start, strict=True, **layout.dialect):
+        if end > start + 1 and all(map(is_row, filter(str.strip, lines[start:end]))):
+            raise ValueError(f"line {start + 1} opens a quotation that takes in whole rows.")
+        if len(cells) != width:
+            # An empty line is no row, unless an empty cell would look the same.
+            if width > 1 and not lines[start].strip(" \r\n"):
+                continue
+            if "".join(cells if len(cells) < named else cells[width:]).strip():
+                raise ValueError(
+                    f"line {start + 1} has {len(cells)} cells, and the table has {width} columns. "
+                    "Only rows may follow the header, and text that holds a separator needs quotes."
+                )
+            cells = (cells + [""] * width)[:width]
+        starts.append(start + 1)
+        yield cells
+
+
+def write(
+    path: Path, columns: Sequence[Column], separator: str, decimal: str, quoted: bool
+) -> None:
+    def as_cells(cells: pa.Array) -> pa.Array:
+        text = spelled(cells)
+        if pa.types.is_floating(cells.type):
+            return pc.replace_substring(text, ".", decimal)
+        text = pc.if_else(_is_formula(text), pc.utf8_replace_slice(text, 0, 0, "'"), text)
+        special = pc.match_substring_regex(text, f"[{separator}\r\n" + '"' * quoted + "]")
+        doubled = pc.replace_substring(text, '"', '""')
+        return pc.if_else(special, pc.replace_substring_regex(doubled, "(?s)^.+$", r'"\0"'), text)
+
+    header = as_cells(pa.array([column.name for column in columns], TEXT)).to_pylist()
+    cells = (as_cells(column.cells) for column in columns)
+    lines = pc.binary_join_element_wise(*cells, pa.scalar(separator, TEXT)).to_pylist()
+    with io.TextIOWrapper(pa.output_stream(path), "utf-8", newline="") as file:
+        file.writelines((line or '""') + "\n" for line in [separator.join(header), *lines])
+
+
+def _is_formula(cells: pa.Array) -> pa.Array:
+    is_number = matches(pc.utf8_trim_whitespace(cells), names.NUMBER.pattern)
+    return pc.and_not(pc.match_substring_regex(cells, _FORMULA), is_number)
+
+
+def _as_typed(cells: pa.Array) -> pa.Array:
+    """Without the apostrophe that keeps a spreadsheet from running a cell."""
+    guarded = pc.starts_with(cells, "'")
+    if not guarded.true_count:
+        return cells
+    rest = pc.utf8_replace_slice(cells, 0, 1, "")
+    return pc.if_else(pc.and_(guarded, _is_formula(rest)), rest, cells)
