@@ -1,6 +1,7 @@
 """Compares every backend that can run here with the reference."""
 
 import functools
+import itertools
 import platform
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,31 +20,15 @@ _WIDTHS = (2, 3, 10, 100, 1000, 4096, 5000)
 _TOLERANCE = 1e-3
 
 
-class _Op(nn.Module):
-    def __init__(self, op: Callable[[Tensor, Tensor], Tensor], width: int) -> None:
+class _Case(nn.Module):
+    """A function of the scores and of a parameter or module, whose gradients are compared too."""
+
+    def __init__(self, function: Callable[[Tensor, Any], Tensor], trained: Any) -> None:
         super().__init__()
-        self.op, self.m = op, nn.Parameter(torch.randn(width))
+        self.function, self.trained = function, trained
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.op(x, self.m)
-
-
-class _Integral(nn.Module):
-    def __init__(self, hidden: tuple[int, ...]) -> None:
-        super().__init__()
-        self.integrand = oc.nn.Integrand(hidden, activation="tanh")
-
-    def forward(self, x: Tensor) -> Tensor:
-        return oc.integrate(self.integrand, x)
-
-
-class _Conditioned(nn.Module):
-    def __init__(self, hidden: tuple[int, ...]) -> None:
-        super().__init__()
-        self.monotonic = oc.nn.Monotonic(hidden, context_features=1, activation="tanh")
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.monotonic(x, x.detach().round()[..., None])
+        return self.function(x, self.trained)
 
 
 def _calibrator(width: int, head: int | None) -> nn.Module:
@@ -53,22 +38,20 @@ def _calibrator(width: int, head: int | None) -> nn.Module:
 
 
 def _cases() -> Iterator[tuple[str, nn.Module, int]]:
-    for width in _WIDTHS:
-        fused = functools.partial(oc.order_preserving, activation="softplus")
-        yield f"order_preserving, {width} classes", _Op(fused, width), width
-        yield (
-            f"sort and cumsum_unsort, {width} classes",
-            _Op(lambda x, m: oc.cumsum_unsort(*oc.sort(x), m), width),
-            width,
-        )
+    fused = functools.partial(oc.order_preserving, activation="softplus")
+    ops = {"order_preserving": fused, "sort, unsort": lambda x, m: oc.cumsum_unsort(*oc.sort(x), m)}
+    for width, (name, op) in itertools.product(_WIDTHS, ops.items()):
+        yield f"{name}, {width} classes", _Case(op, nn.Parameter(torch.randn(width))), width
     yield "head and tail", oc.nn.OrderInvariant(20000, 8, head=8), 20000
     yield "lookup", oc.nn.Diagonal(activation="tanh"), 100
     yield "temperature", oc.nn.Temperature(), 100
     for width in (10, 100, 5000):
         yield f"module, {width} classes", oc.nn.OrderInvariant(width, 8), width
     for hidden in [(8,), (50, 50), (64, 64)]:
-        yield f"integrate, hidden {hidden}", _Integral(hidden), 10
-        yield f"monotonic, hidden {hidden}", _Conditioned(hidden), 10
+        integrand = oc.nn.Integrand(hidden, activation="tanh")
+        yield f"integrate {hidden}", _Case(lambda x, g: oc.integrate(g, x), integrand), 10
+        f = oc.nn.Monotonic(hidden, context_features=1, activation="tanh")
+        yield f"monotonic {hidden}", _Case(lambda x, f: f(x, x.detach().round()[..., None]), f), 10
     for width, head in [(10, None), (1000, None), (20000, 8)]:
         yield f"calibrator, {width} classes", _calibrator(width, head), width
     curves = oc.Calibrator(Curves(10, 1), 10, -1, False, False, multilabel=True)
@@ -107,23 +90,19 @@ def run_check(chosen: list[backends.Backend] | None = None) -> dict[str, Any]:
             x[0] = x[0].round()
             expected = _results(module, x, grad, backends.REFERENCE, torch.float64)
             for backend in native:
+                own = found[backend.name]
                 try:
                     actual = _results(module, x.clone(), grad, backend, torch.float32)
                 except RuntimeError as error:
-                    found[backend.name]["failures"].append(f"{name}: {error}")
+                    own["failures"].append(f"{name}: {error}")
                     continue
-                errors = [
-                    (a - e).norm() / e.norm().clamp(min=1e-9)
-                    for a, e in zip(actual, expected, strict=True)
-                ]
+                pairs = zip(actual, expected, strict=True)
+                errors = [(a - e).norm() / e.norm().clamp(min=1e-9) for a, e in pairs]
                 worst = float(torch.stack(errors).max().nan_to_num(1))
-                found[backend.name]["largest_error"] = max(
-                    found[backend.name]["largest_error"], worst
-                )
-                if worst > _TOLERANCE or (
-                    isinstance(module, _Op) and not _keeps_order(x, actual[0])
-                ):
-                    found[backend.name]["failures"].append(name)
+                own["largest_error"] = max(own["largest_error"], worst)
+                is_op = isinstance(getattr(module, "trained", None), Tensor)
+                if worst > _TOLERANCE or (is_op and not _keeps_order(x, actual[0])):
+                    own["failures"].append(name)
     passed = not any(result["failures"] for result in found.values())
     return {"versions": versions(), "backends": found, "passed": passed}
 
@@ -147,6 +126,5 @@ def describe(result: dict[str, Any]) -> str:
         lines.append("The GPU has no kernels in this build, and runs the reference.")
     if not result["backends"]:
         return "\n".join([*lines, "No native kernels: everything runs on the reference."])
-    return "\n".join(
-        [*lines, "Every backend agrees with the reference." if result["passed"] else "FAILED."]
-    )
+    verdict = "Every backend agrees with the reference." if result["passed"] else "FAILED."
+    return "\n".join([*lines, verdict])

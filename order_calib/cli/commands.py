@@ -53,7 +53,7 @@ def run_fit(args: Namespace) -> Result:
 
 
 def run_apply(args: Namespace) -> Result:
-    if not names.table_format(args.output) and args.output.suffix.lower() not in (".npy", ".npz"):
+    if not names.table_format(args.output) and args.output.suffix not in (".npy", ".npz"):
         raise ValueError(f"{args.output} must end in .npy, .npz, .csv, .tsv or .parquet.")
     calibrator, split = _calibrator_and_split(args, scored=False)
     out = calibrator.predict_proba(split.scores) if args.proba else calibrator(split.scores)

@@ -37,7 +37,7 @@ def read(path: Path, request: Request | None = None) -> dict[str, Split]:
                 found = labels.as_classes(split, request)
             split.labels = torch.from_numpy(found)
             assumed = not request.columns.get("scores") if split.table else found.all()
-            if assumed and found.shape == split.scores.shape[:-1] and found.ndim == 1:
+            if assumed and found.ndim == 1 and found.shape == split.scores.shape[:-1]:
                 labels.check_order(split, found)
         for role in request.columns.keys() - split.read_as.keys() - {"ids", "not used"}:
             raise ValueError(f"{path} has nothing that {names.OPTIONS[role][0]} names.")
@@ -78,15 +78,15 @@ def write(path: Path, scores: np.ndarray, name: str, split: Split, classes: Sequ
     with files.replacing(path) as draft:
         if kind := names.table_format(path):
             write.write(draft, kind, scores, name == "probs", split, classes)
-            return
-        arrays = (write.other_columns(split) if split.table else {}) | split.arrays | {name: scores}
-        arrays |= {"class_names": np.array(classes)} if classes else {}
-        with draft.open("wb") as file:
-            if path.suffix.lower() == ".npy":
-                np.save(file, scores)
-                return
+        elif split.table and split.table.gap:
+            raise ValueError(f"{split.table.gap} An array has no room for that, so write a table.")
+        elif path.suffix == ".npy":
+            np.save(draft, scores)
+        else:
+            arrays = (write.other_columns(split) if split.table else {}) | split.arrays
+            arrays |= {name: scores} | ({"class_names": np.array(classes)} if classes else {})
             # numpy.savez would take a column named "file" for its own argument.
-            with zipfile.ZipFile(file, "w") as archive:
+            with zipfile.ZipFile(draft, "w") as archive:
                 for key, array in arrays.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
                         np.save(entry, array.astype(str) if array.dtype == object else array)

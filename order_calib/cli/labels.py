@@ -63,38 +63,33 @@ def as_classes(split: Split, request: Request) -> np.ndarray:
 
 def _numbering(seen: set[str], classes: Sequence[str], count: int) -> Sequence[int]:
     """The number that stands for each class."""
-
-    def holds(numbers: Sequence[int]) -> bool:
-        return seen <= set(map(str, numbers))
-
-    own = names.numbers(classes)
-    if own and own != list(range(count)) and holds(own):
-        if holds(range(count)) and sorted(own) != list(range(count)):
+    own, from_0 = names.numbers(classes), seen <= set(map(str, range(count)))
+    if own and own != list(range(count)) and seen <= set(map(str, own)):
+        if from_0 and sorted(own) != list(range(count)):
             raise ValueError(
                 f"The labels {names.listed(sorted(seen))} could count from 0, or be the numbers "
                 f"in the names {names.listed(classes)}. Number both from 0."
             )
         return own
-    if {"1", str(count)} <= seen and holds(range(1, count + 1)):
+    if {"1", str(count)} <= seen <= set(map(str, range(1, count + 1))):
         return range(1, count + 1)
     return (-1, 1) if count == 2 and seen == {"-1", "1"} else range(count)
 
 
 def check_order(split: Split, labels: np.ndarray) -> None:
     """Refuses labels if the rows of two classes put another column first, far beyond chance."""
-    count = split.scores.shape[1]
-    used = (labels >= 0) & (labels < count)
+    count, used = split.scores.shape[1], (labels >= 0) & (labels < split.scores.shape[1])
     labels, predictions = labels[used], split.scores.argmax(1).numpy()[used]
     pairs, seen = np.unique(labels * count + predictions, return_counts=True)
     label, column = np.divmod(pairs, count)
     has, picks = (np.bincount(v, minlength=count) for v in (labels, predictions))
-    own, picks = np.bincount(labels[labels == predictions], minlength=count), picks / used.sum()
-    chance = has[label] * picks[column]
-    spread = np.sqrt(chance * (1 - has[label] / used.sum()) * (1 - picks[column]))
+    own, rows = np.bincount(labels[labels == predictions], minlength=count), len(labels)
+    chance = has[label] * picks[column] / rows
+    spread = np.sqrt(chance * (1 - has[label] / rows) * (1 - picks[column] / rows))
     # The largest of count² standard normal values stays under this.
     bound = 2 * math.sqrt(math.log(count)) + 1
     far = (seen >= _FEWEST_ROWS) & (seen - chance > bound * spread) & (2 * seen > has[label])
-    far &= (own <= has * picks)[label]
+    far &= (own * rows <= has * picks)[label]
     if far.sum() >= 2:
         raise ValueError(
             f"{split.path}: rows of class {label[far][0]} score highest in column {column[far][0]},"

@@ -94,11 +94,6 @@ def _say(kind: str, message: object) -> None:
     print(f"order-calib: {kind}: {_with_options(' '.join(str(message).split()))}", file=sys.stderr)
 
 
-def _as_json(result: object) -> str:
-    """JSON has no infinity, which is the NLL of a label with probability 0, and no NaN."""
-    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2)
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
@@ -114,7 +109,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     for warning in caught:
         _say("warning", warning.message)
-    text = _as_json(result) if args.json else _with_options(text)
+    # JSON has no infinity, which is the NLL of a label with probability 0, and no NaN.
+    finite = json.loads(json.dumps(result), parse_constant=lambda _: None)
+    text = json.dumps(finite, indent=2) if args.json else _with_options(text)
     # A class's name may be more than the terminal can show.
     encoding = sys.stdout.encoding or "utf-8"
     try:

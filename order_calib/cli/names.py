@@ -29,7 +29,7 @@ _MARKED = (
 )
 _LABEL_OF_A_CLASS = r"(?:labels?|target|y|is|true)[_.:\s\[]+(?P<rest>.+?)\]?"
 _KINDS = {
-    "labels": r"labels?|targets?|y|y_true|class|(ground_)?truth|true_label|true_class",
+    "labels": r"labels?|targets?|y|y_true|class|(ground.)?truth|true.(label|class)",
     "weights": r"sample_weight",
     "groups": r"groups",
     "ids": r"(.*[_ ])?id",

@@ -115,6 +115,10 @@ SAME = {
     "names over names": case("scores,scores,scores,truth\n" + csv()),
     "savetxt": case(savetxt(CLEAN), labels=["-1"]),
     "savetxt with a header": case(savetxt(CLEAN, fmt="%9.3f", header="a b c label")),
+    "savetxt with a title": case(savetxt(CLEAN, header="my scores"), labels=["-1"]),
+    "a gap and a role's name in the first row": case(
+        SCORES.assign(note=["label", *IDS[1:]], id=[None, *range(89)]), pd.Series(Y, name="y")
+    ),
     "savetxt in two files": case(savetxt(X), savetxt(Y)),
     "R's names of rows": case(csv(CLEAN.set_axis(IDS), index=True, index_label=False, sep=" ")),
     "a separator at each end": case(csv(lineterminator=",\n")),

@@ -62,14 +62,14 @@ def _read_as(lines: list[str], separator: str, quoting: int) -> tuple[tuple, Lay
     numeric = [i for i in range(width) if 2 * sum(is_number(c[i]) for c in sample) >= len(sample)]
     if separator == " " and 2 * len(numeric) <= width:
         return None
-    header, start = _header(found, rows, numeric)
+    header, start = _header(found, rows, numeric, separator == " ")
     decimal = _decimal([row[i].strip() for row in rows for i in numeric], separator)
     merit = (1, bool(header), len(numeric) * len(rows), -width) if numeric else (0, width > 1)
     return (*merit, len(rows)), Layout(dialect, decimal, header, start, width, numeric)
 
 
 def _header(
-    found: list[Record], rows: list[list[str]], numeric: list[int]
+    found: list[Record], rows: list[list[str]], numeric: list[int], spaced: bool
 ) -> tuple[list[str] | None, int]:
     """The line with the most names above the first full row, and where the rows start."""
     width, candidates = len(rows[0]), []
@@ -85,15 +85,18 @@ def _header(
             break
         if len(cells) == width - 1 and _has_role(words) and any(row[-1] for row in rows):
             cells = ["", *cells]  # R has no name for the names of rows
-        is_row = any(_IN_A_ROW.fullmatch(word.strip()) for word in words)
-        if _has_role(words) or (not is_row and (width == 1 or "".join(cells[1:]).strip())):
+        among = (
+            [cells[i] for i in numeric if i < len(cells)] if any(map(is_number, words)) else words
+        )
+        is_row = any(_IN_A_ROW.fullmatch(cell.strip()) for cell in among)
+        if _has_role(among) or (not is_row and (width == 1 or "".join(cells[1:]).strip())):
             fits = not any(cells[width:]) and not any(any(row[len(cells) :]) for row in rows)
-            candidates.append(((fits and _has_role(words), fits * len(set(words))), end, cells))
+            candidates.append(((fits and _has_role(among), fits * len(set(words))), end, cells))
     rank, end, cells = max(candidates, default=((False, 0), 0, []))
     if rank[1]:
         return (cells + [""] * width)[:width], end
     # A line that is nearly a row or a header is read as a row, so that it is refused by number.
-    near = (start for start, _, c in found if len(c) > 1 or is_number(c[0]) or not numeric)
+    near = (start for start, _, c in found if len(c) == width or (len(c) > 1 and not spaced))
     return None, next(near, 0)
 
 

@@ -60,8 +60,6 @@ def write(
 def other_columns(split: Split) -> dict[str, np.ndarray]:
     """A table's columns that are no scores, as arrays for an archive."""
     roles, arrays = split.table.roles, {}
-    if split.table.gap:
-        raise ValueError(f"{split.table.gap} An array has no room for that, so write a table.")
     usual = {c: archives.ROLES[role] for role in ("labels", "weights") for c in roles[role]}
     for i, column in enumerate(split.table.columns):
         name = usual.get(column) if len(roles["labels"]) < 2 else None
