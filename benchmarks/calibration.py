@@ -13,7 +13,7 @@ import order_calib as oc
 from benchmarks import tables
 from benchmarks.measure import Record
 from order_calib.cli import data
-from order_calib.fitting.methods import METHODS
+from order_calib.fitting.options import METHODS
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "logits"
 # NLLs clip probabilities here, as the paper does, so that an exact zero leaves a finite figure.

@@ -1,6 +1,7 @@
 """Fast, exact, order-preserving calibration for PyTorch."""
 
-from order_calib import metrics, nn, plots, reference
+from order_calib import metrics, nn, plots, reference, thresholds
+from order_calib.adapting import adapt
 from order_calib.backends import backend
 from order_calib.fitting.batches import batches
 from order_calib.fitting.fit import fit
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Calibrator",
     "Report",
+    "adapt",
     "backend",
     "batches",
     "cumsum_unsort",
@@ -30,4 +32,5 @@ __all__ = [
     "reference",
     "save",
     "sort",
+    "thresholds",
 ]

@@ -1,25 +1,21 @@
 """Turns scores and labels, as people bring them, into checked rows."""
 
-import dataclasses
+import copy
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from order_calib import checks
+from order_calib import checks, resemblance
+from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
+from order_calib.resemblance import Resemblance, WrongKindError
 
 # Scores and rows in one chunk. Nothing larger is ever copied, whatever the batch's size or strides.
 _CHUNK_SCORES, _CHUNK_ROWS = 2**20, 2**16
-# Probabilities that were rounded to a half type miss 1 by this much.
-SUM_TOLERANCE = 0.02
-# Probabilities that were rounded to decimals lie this close to them, in units of the last one.
-_DECIMALS, _OFF_DECIMAL = (1, 2, 3, 4), 0.06
-# Fewer single logits than this can all lie between 0 and 1 by chance.
-_SCORES_TO_SUSPECT = 20
 # In a chunk's labels: a cell of a multi-label row that is left out.
 UNKNOWN = -1
 
@@ -44,9 +40,47 @@ def as_tensor(name: str, value: Any) -> Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def as_scores(value: Any) -> Tensor:
+def as_scores(value: Any, multilabel: bool = False) -> Tensor:
+    if multilabel and _is_list_by_label(value):
+        value = _positives(value)
     scores = as_tensor("logits", value)
     return scores if scores.is_floating_point() or scores.is_complex() else scores.float()
+
+
+def _is_list_by_label(value: Any) -> bool:
+    """Whether this is what a multi-label `predict_proba` of scikit-learn returns."""
+    return isinstance(value, list) and all(
+        isinstance(array, np.ndarray) and array.ndim == 2 and np.allclose(array.sum(1), 1)
+        for array in value or [None]
+    )
+
+
+def _positives(by_label: list[np.ndarray]) -> np.ndarray:
+    for label, array in enumerate(by_label):
+        if array.shape[1] != 2:
+            raise ValueError(
+                "A list of probabilities needs two columns for each label, absent and present, and "
+                f"label {label} has {array.shape[1]}. Train the estimator on rows of both kinds."
+            )
+    return np.stack([array[:, 1] for array in by_label], 1)
+
+
+def class_numbers(labels: Any, class_names: Sequence[str] | None) -> Any:
+    """Looks up labels that are words. Numbers are returned as they are."""
+    if isinstance(labels, Tensor) or (words := np.asarray(labels)).dtype.kind not in "OUST":
+        return labels
+    if class_names is None:
+        raise TypeError(
+            f"labels must hold numbers, and they are {words.dtype}. If they are the classes' "
+            "names, pass class_names, in the order of the scores."
+        )
+    numbers = {str(name): number for number, name in enumerate(class_names)}
+    distinct, places = np.unique(words.astype(str), return_inverse=True)
+    if unknown := [str(word) for word in distinct if word not in numbers]:
+        raise ValueError(
+            f"The label {unknown[0]!r} is none of the class_names, {list(numbers)!r:.200}."
+        )
+    return np.array([numbers[word] for word in distinct], np.int64)[places].reshape(words.shape)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -83,12 +117,12 @@ def two_columns(scores: Tensor, probabilities: bool) -> Tensor:
     return torch.stack([1 - scores if probabilities else torch.zeros_like(scores), scores], -1)
 
 
-def refuse_rows(faults: dict[str, Tensor], numbers: Tensor) -> None:
+def refuse_rows(faults: dict[str, Tensor], numbers: Tensor, kind: type = ValueError) -> None:
     """Raises for the first row that has any of the faults."""
     found = torch.stack(list(faults.values()), 1).nonzero()
     if len(found):
         row, fault = found[0].tolist()
-        raise ValueError(f"Row {int(numbers[row])} {list(faults)[fault]}")
+        raise kind(f"Row {int(numbers[row])} {list(faults)[fault]}")
 
 
 class Batch:
@@ -111,7 +145,9 @@ class Batch:
         probabilities: bool | None,
         multilabel: bool = False,
     ) -> None:
-        given = _plain(as_scores(scores))
+        if _is_list_by_label(scores) and np.shape(labels) == (len(scores[0]), len(scores)):
+            scores = _positives(scores)
+        given = _plain(as_scores(scores, multilabel))
         checks.check_floats("logits", given)
         self.binary = has_one_score(given, dim) and not multilabel
         self.probabilities, self.multilabel = bool(probabilities), bool(multilabel)
@@ -133,13 +169,15 @@ class Batch:
                 f"{self._given_shape} and labels is {tuple(answers.shape)}."
             )
         self._weights = self._groups = None
+        self._chosen: Tensor | None = None
         if weights is not None:
             weights = _plain(as_tensor("sample_weight", weights)).cpu()
             self._weights = self._one_a_row("sample_weight", weights)
         if groups is not None:
-            groups = group_numbers(groups)
-            by_first_axis = groups.shape == self.shape[:1]
-            self._groups = groups if by_first_axis else self._one_a_row("groups", groups)
+            self._groups = self._by_row_or_first_axis("groups", group_numbers(groups))
+
+    def _by_row_or_first_axis(self, name: str, value: Tensor) -> Tensor:
+        return value if value.shape == self.shape[:1] else self._one_a_row(name, value)
 
     def _one_a_row(self, name: str, value: Tensor) -> Tensor:
         if [n for n in value.shape if n != 1] != [n for n in self.shape if n != 1]:
@@ -169,15 +207,34 @@ class Batch:
         chosen = numbers // (len(self._labels) // places)
         return chosen if self._groups is None else self._groups[chosen]
 
+    def segments(self, by: Any) -> dict[str, Tensor]:
+        """For each name in `by`, the numbers of its rows that count."""
+        names = np.asarray(by.cpu() if isinstance(by, Tensor) else by)
+        distinct, inverse = np.unique(
+            names if names.dtype.kind in "biuf" else names.astype(str), return_inverse=True
+        )
+        places = self._by_row_or_first_axis("by", torch.from_numpy(inverse.reshape(names.shape)))
+        numbers = torch.cat([places[:0], *(chunk.numbers for chunk in self.chunks())])
+        places = places[numbers // (len(self._labels) // max(len(places), 1) or 1)]
+        parts = numbers[places.argsort(stable=True)].split(places.bincount().tolist())
+        return {str(name): rows for name, rows in zip(distinct, parts, strict=False) if len(rows)}
+
+    def only(self, numbers: Tensor) -> "Batch":
+        part = copy.copy(self)
+        part._chosen = numbers
+        return part
+
     def chunks(self) -> Iterator[Chunk]:
         """The rows that count."""
         size = min(max(1, _CHUNK_SCORES // self.num_classes), _CHUNK_ROWS)
-        for start in range(0, len(self._labels), size):
-            labels = self._labels[start : start + size].double()
-            numbers = torch.arange(start, start + len(labels), device="cpu")
+        count = len(self._labels if self._chosen is None else self._chosen)
+        for start in range(0, count, size):
+            numbers = torch.arange(start, min(start + size, count), device="cpu")
+            numbers = numbers if self._chosen is None else self._chosen[numbers]
+            labels = self._labels[numbers].double()
             weights = labels.new_ones(len(labels))
             if self._weights is not None:
-                weights = self._weights[start : start + size].double()
+                weights = self._weights[numbers].double()
             known = labels != (math.nan if self._ignore_index is None else self._ignore_index)
             kept = (weights != 0) & (known.any(1) if self.multilabel else known)
             if not kept.all():
@@ -215,68 +272,37 @@ class Batch:
                 (weights > 0) & weights.isfinite()
             ),
         }
+        refuse_rows(faults, numbers)
         if self.probabilities:
             rule = "" if self.binary or self.multilabel else " and sum to 1"
-            faults[
+            fault = (
                 f"is not a probability distribution: entries must be from 0 to 1{rule}. For "
                 "logits, leave out probabilities=True."
-            ] = ~self.could_be_probabilities(scores).cpu()
-        refuse_rows(faults, numbers)
+            )
+            refuse_rows(
+                {fault: ~self.could_be_probabilities(scores).cpu()}, numbers, WrongKindError
+            )
+            scores = scores.clamp(0, 1)
         classes = torch.where(known, labels, UNKNOWN).long().to(self.device)
         return Chunk(scores, classes, weights, numbers)
+
+    def logits(self, chunk: Chunk) -> Tensor:
+        """A chunk's scores as logits, which are finite where probabilities are 0 or 1."""
+        if not self.probabilities:
+            return chunk.scores
+        if self.multilabel:
+            return log_odds(chunk.scores)
+        return chunk.scores.clamp(min=LEAST_PROBABILITY).log()
 
     def could_be_probabilities(self, scores: Tensor) -> Tensor:
         """For each row of a chunk."""
         if self.binary or self.multilabel:
-            return (scores.amin(1) >= 0) & (scores.amax(1) <= 1)
-        return is_distribution(scores)
+            return resemblance.in_range(scores).all(1)
+        return resemblance.is_distribution(scores)
 
-
-def is_distribution(scores: Tensor) -> Tensor:
-    """Whether each row is non-negative and sums to 1, as nearly as its rounding allows."""
-    excess, non_negative = scores.sum(1) - 1, scores.amin(1) >= 0
-    fits = excess.abs() <= SUM_TOLERANCE
-    doubtful = (non_negative & ~fits).nonzero()[:, 0]
-    rows, excess = scores[doubtful], excess[doubtful]
-    for decimals in _DECIMALS if len(doubtful) else ():
-        units = rows * 10**decimals
-        rounded = ((units - units.round()).abs() <= _OFF_DECIMAL).all(1)
-        # Any entry may have lost half a unit, but a zero has gained nothing.
-        moved = torch.where(excess > 0, (rows > 0).sum(1), rows.shape[1])
-        fits[doubtful] |= rounded & (excess.abs() <= moved * 0.5 / 10**decimals)
-    return fits & non_negative
-
-
-@dataclasses.dataclass(frozen=True)
-class Resemblance:
-    """Whether all the scores so far look like probabilities. Add those of chunks and processes."""
-
-    all_alike: bool = True
-    # Rows of several classes, and scores that stand alone.
-    rows: int = 0
-    lone_scores: int = 0
-
-    def with_chunk(self, batch: Batch, chunk: Chunk) -> "Resemblance":
-        if not self.all_alike:
-            return self
-        alike = bool(batch.could_be_probabilities(chunk.scores).all())
-        if batch.binary or batch.multilabel:
-            return self + Resemblance(alike, lone_scores=chunk.labels.numel())
-        return self + Resemblance(alike, rows=len(chunk.labels))
-
-    def __add__(self, other: "Resemblance") -> "Resemblance":
-        return Resemblance(
-            self.all_alike and other.all_alike,
-            self.rows + other.rows,
-            self.lone_scores + other.lone_scores,
-        )
-
-    def check(self, probabilities: bool | None) -> None:
-        """Refuses probabilities that nobody has called either that or logits."""
-        telling = self.rows or self.lone_scores >= _SCORES_TO_SUSPECT
-        if probabilities is None and self.all_alike and telling:
-            rule = "row is non-negative and sums to 1" if self.rows else "score lies from 0 to 1"
-            raise ValueError(
-                f"Every {rule}, so these are probabilities: pass probabilities=True. If they "
-                "really are logits, pass probabilities=False."
-            )
+    def resemblance(self, chunk: Chunk) -> Resemblance:
+        if not (self.binary or self.multilabel):
+            alike = self.could_be_probabilities(chunk.scores)
+            return Resemblance(int(alike.sum()), rows=len(alike))
+        alike = resemblance.in_range(chunk.scores[:, 1] if self.binary else chunk.scores)
+        return Resemblance(int(alike.sum()), lone_scores=alike.numel())

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from order_calib.independence import examples_of
+from order_calib.independence.examples import examples_of
 from order_calib.labelled import Batch
 from order_calib.metrics import intervals, scoring
 from order_calib.metrics.bins import Bins, Curve, add_up, equal_width
 from order_calib.metrics.scoring import Claims, Probabilities
 from order_calib.nn.diagonal import Diagonal, FrozenDiagonal
+from order_calib.thresholds import answers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -136,7 +137,7 @@ def reliability(
         titles[name] = f"{name}: {summary}" if name != "" else summary
 
     (first, _), *_ = batches.values()
-    positive, examples = scoring.by_positive_class(first), examples_of(first).numbers
+    positive, examples = scoring.by_positive_class(first), examples_of(first)
     known = scoring.joined(list(claims.values()))
     rate = float((known.weight * known.happened).sum() / known.weight.sum())
     scale = _Scale.over(known.probability[known.weight > 0], positive, rate)
@@ -196,6 +197,40 @@ def _draw_curve(ax: Any, curve: Curve, scale: _Scale, colour: str, label: str) -
     # A share past the end of the axis, such as 0 in log-odds, is a hollow point on its edge.
     faces = np.where(y == curve.happened.numpy(), colour, "white")
     ax.scatter(x, y, areas.numpy(), faces, edgecolors=colour, label=label, zorder=3, clip_on=False)
+
+
+def risk_coverage(
+    outputs: Any,
+    labels: Any,
+    *,
+    ax: Any = None,
+    probabilities: Probabilities = None,
+    dim: int = -1,
+    ignore_index: int | None = -100,
+) -> "Figure":
+    """The error rate of the answers against the share of rows answered, as the threshold falls.
+
+    Args:
+        outputs: Scores, or several sets in a dict by name.
+        ax: The `Axes` to draw on.
+
+    The other keywords are those of `metrics.compare`.
+    """
+    named = outputs if isinstance(outputs, Mapping) else {"": outputs}
+    batches = scoring.named_batches(
+        named, probabilities, labels, dim=dim, ignore_index=ignore_index
+    )
+    ax = new_figure(5, 4).subplots() if ax is None else ax
+    for name, (batch, said) in batches.items():
+        with scoring.naming(name, len(batches)):
+            _, answered, wrong = answers(batch, said)
+        shown = np.linspace(0, len(answered) - 1, min(len(answered), _MOST_POINTS)).astype(int)
+        shares, errors = (answered / answered[-1]).numpy(), (wrong / answered).numpy()
+        ax.plot(shares[shown], errors[shown], label=name, marker="." if len(shown) == 1 else "")
+    ax.set(xlabel="Share answered", ylabel="Error rate of the answers", xlim=(0, 1), ylim=(0, None))
+    if isinstance(outputs, Mapping):
+        ax.legend(loc="upper left")
+    return ax.figure
 
 
 def confidence(

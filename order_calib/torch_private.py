@@ -23,6 +23,10 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

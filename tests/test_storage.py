@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 import order_calib as oc
+from order_calib.nn.served import Map
 from order_calib.storage.file import _checksum
 from tests.samples import FITS, MODULES, assert_same_bits, fitted, scores_for, shaken
 
@@ -94,11 +95,23 @@ def test_a_pickle_holds_the_file_and_keeps_the_modules_state():
     assert torch.load(buffer, "meta", weights_only=False).map.bias.is_meta
 
 
+class Doubling(Map):
+    def forward(self, x):
+        return 2 * x
+
+
 def test_a_calibrator_with_a_foreign_part_is_still_pickled_and_copied():
     calibrator, x = fitted("temperature"), torch.randn(3, 6)
-    calibrator.map = torch.nn.Linear(6, 6)
+    calibrator.map = Doubling()
     for other in (pickle.loads(pickle.dumps(calibrator)), copy.deepcopy(calibrator)):
         assert_same_bits(other(x), calibrator(x))
+
+
+def test_a_calibrator_is_saved_as_the_same_bytes_every_time(tmp_path):
+    paths = [tmp_path / f"{number}.safetensors" for number in range(8)]
+    for path in paths:
+        oc.save(fitted("auto"), path)
+    assert len({path.read_bytes() for path in paths}) == 1
 
 
 def test_no_flipped_bit_goes_unnoticed(path):
@@ -153,7 +166,7 @@ def network(**fields):
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"a": torch.zeros(1)}, path), "not a calibrator"),
-        (lambda path: rewrite(path, version="3"), "upgrade"),
+        (lambda path: rewrite(path, version="4"), "upgrade"),
         (lambda path: rewrite(path, architecture="{"), "damaged"),
         (lambda path: rewrite(path, architecture="[" * 10**5), "damaged"),
         (lambda path: rewrite(path, architecture="3"), "damaged"),

@@ -37,10 +37,17 @@ OC_INLINE V log_one_plus(V v) {
   return split.log();
 }
 
+// A probability this far outside 0 to 1 has only been rounded.
+template <class T>
+constexpr T kOvershoot = 1e-3;
+
 // A probability under float32's smallest normal number is read as that.
+template <class T>
+constexpr T kLeastProbability = 0x1p-126;
+
 template <class V>
 OC_INLINE V log_probability(V p) {
-  const Split<V> split(greater(p, splat<V>(0x1p-126)));
+  const Split<V> split(greater(p, splat<V>(kLeastProbability<Lane<V>>)));
   // Rounding must not lift the end of an octave over the start of the next.
   return lesser(split.log(), (split.n + Lane<V>(1)) * kLog2<V>);
 }

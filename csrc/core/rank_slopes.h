@@ -12,7 +12,8 @@
 namespace oc {
 
 // Scores of (outer, width, inner) to calibrated logits or probabilities. With a head, inner is 1.
-// `weights` and `class_weights` have the type of `out`, and the second may be absent.
+// The float tensors after `x` have the type of the results, and those after `weights` may be
+// absent. The backward pass reads `grad`, and writes the gradient of `x` to `out`.
 struct ServeRowsArgs {
   int64_t outer, inner;
   int width, head;
@@ -20,9 +21,15 @@ struct ServeRowsArgs {
   int segments, row_ramps, gap_ramps, class_gaps;
   bool probabilities, as_probabilities;
   double mask_level;
-  Array x, knots, weights, class_weights, out;
+  Array x, knots, weights, class_weights, log_softness, bias, diagonal, mixing, shift, grad, out;
   OC_FIELDS(outer, inner, width, head, classes_last, segments, row_ramps, gap_ramps, class_gaps,
-            probabilities, as_probabilities, mask_level, x, knots, weights, class_weights, out)
+            probabilities, as_probabilities, mask_level, x, knots, weights, class_weights,
+            log_softness, bias, diagonal, mixing, shift, grad, out)
+
+  // See core/correction.h.
+  OC_INLINE bool corrects() const { return bias.data || shift.data; }
+  // Whether the map itself takes the softmax, and no correction after it.
+  OC_INLINE bool ends_in_softmax() const { return as_probabilities && !corrects(); }
 
   // The ranks that are sorted.
   OC_INLINE int ranks() const { return head ? head : width; }
@@ -47,10 +54,10 @@ class RankSlopes {
     slope_ = exponential(clamp<T>(weights[0], -kWidestExponent<T>, kWidestExponent<T>));
     reach_ = magnitude(weights[1]), leak_ = magnitude(weights[2]), bend_ = magnitude(weights[3]);
     basis_ = weights + 4;
-    const T* const row_edges = basis_ + args.segments * kControls;
-    gap_edges_ = row_edges + 2 * args.row_ramps;
-    const T* const row_weights = gap_edges_ + 2 * args.gap_ramps;
-    gap_weights_ = row_weights + (args.row_ramps + 1) * kControls;
+    row_edges_ = basis_ + args.segments * kControls;
+    gap_edges_ = row_edges_ + 2 * args.row_ramps;
+    row_weights_ = gap_edges_ + 2 * args.gap_ramps;
+    gap_weights_ = row_weights_ + (args.row_ramps + 1) * kControls;
 
     // A masked knot takes the depth of the last other one.
     lowest_ = row.logit(rank(args.segments));
@@ -59,7 +66,7 @@ class RankSlopes {
         lowest_ = is_masked(lowest_) ? row.logit(rank(k)) : lowest_;
       }
     }
-    find_controls(row_edges, row_weights);
+    find_controls(row_edges_, row_weights_);
   }
 
   // Knots from a file may be anything, and must stay inside the row.
@@ -90,19 +97,73 @@ class RankSlopes {
       log += above[1] + below[2] + (above[3] - below[3]) / (apart * apart);
     }
 
-    V slope = exponential(clamp(log, -kWidestLog, kWidestLog));
+    const V slope = times_secant(exponential(clamp(log, -kWidestLog, kWidestLog)), upper, lower);
+    return lesser(slope * slope_, splat<V>(kLargest<T>));
+  }
+
+  // From the gradient of the logarithm of each segment's slope to that of each knot's depth.
+  void pull_back(const Knot* knots, const V* by_segment, V* by_knot) const {
+    const int segments = args_.segments;
+    const auto inside = [](V v, const T* edges) { return (v >= edges[0]) & (v <= edges[1]); };
+    // First to each knot's `log`.
+    V controls[kControls] = {};
+    for (int k = 0; k <= segments; ++k) by_knot[k] = V{};
+    for (int k = 0; k < segments; ++k) {
+      const V middle = (knots[k].log + knots[k + 1].log) * T(0.5);
+      V rate{};
+      for (int i = 0; i < args_.gap_ramps; ++i) {
+        rate += inside(middle, gap_edges_ + 2 * i) ? splat<V>(gap_weights_[i] / 2) : V{};
+      }
+      by_knot[k] += rate * by_segment[k], by_knot[k + 1] += rate * by_segment[k];
+      for (int c = 0; c < kControls; ++c) controls[c] += by_segment[k] * basis_[k * kControls + c];
+    }
+    for (int i = 0; i < args_.row_ramps; ++i) {
+      const int k = entry(segments + 1 + i, segments);
+      V pull{};
+      for (int c = 0; c < kControls; ++c) pull += controls[c] * row_weights_[i * kControls + c];
+      by_knot[k] += inside(knots[k].log, row_edges_ + 2 * i) ? pull : V{};
+    }
+    // Then to `bent`, which the classes' biases read too.
+    for (int k = 0; k <= segments; ++k) by_knot[k] /= T(1) + knots[k].bent;
+    for (int k = 0; args_.class_weights.data && k < lesser(args_.class_gaps, segments); ++k) {
+      V above[4], below[4];
+      row_.own(k, kControls - 1, above), row_.own(k + 1, kControls - 1, below);
+      const V apart = T(1) + (knots[k + 1].bent - knots[k].bent);
+      const V pull = by_segment[k] * T(2) * (above[3] - below[3]) / (apart * apart * apart);
+      by_knot[k] += pull, by_knot[k + 1] -= pull;
+    }
+    // And then to `scaled`, of which each slope is also a secant.
+    for (int k = 0; k <= segments; ++k) by_knot[k] *= tangent(knots[k]);
+    for (int k = 0; (bend_ || leak_ != 1) && k < segments; ++k) {
+      const V gap = knots[k + 1].scaled - knots[k].scaled;
+      const V secant = times_secant(splat<V>(1), knots[k], knots[k + 1]);
+      const auto has_length = (gap > 0) & (secant > 0);
+      const V pull = by_segment[k] / gap;
+      by_knot[k] -= has_length ? pull * (tangent(knots[k]) / secant - T(1)) : V{};
+      by_knot[k + 1] += has_length ? pull * (tangent(knots[k + 1]) / secant - T(1)) : V{};
+    }
+    for (int k = 0; k <= segments; ++k) by_knot[k] *= slope_;
+  }
+
+ private:
+  OC_INLINE int entry(int i, int most) const {
+    return static_cast<int>(lesser<uint64_t>(args_.knots.template as<int64_t>()[i], most));
+  }
+
+  // Multiplies by the slope of `bent` between two knots.
+  OC_INLINE V times_secant(V slope, const Knot& upper, const Knot& lower) const {
     const V gap = lower.scaled - upper.scaled, held_gap = lower.held - upper.held;
     if (leak_ != 1) slope *= gap > 0 ? held_gap / gap : splat<V>(1);
     if (bend_) {
       const V tangent = T(1) / (T(1) + upper.held * bend_);
       slope *= tangent * bent_share(held_gap * tangent * bend_);
     }
-    return lesser(slope * slope_, splat<V>(kLargest<T>));
+    return slope;
   }
 
- private:
-  OC_INLINE int entry(int i, int most) const {
-    return static_cast<int>(lesser<uint64_t>(args_.knots.template as<int64_t>()[i], most));
+  // The slope of `bent` at a knot.
+  OC_INLINE V tangent(const Knot& knot) const {
+    return (knot.scaled < reach_ ? splat<V>(1) : splat<V>(leak_)) / (T(1) + knot.held * bend_);
   }
 
   // log(1 + r) / r
@@ -130,7 +191,7 @@ class RankSlopes {
 
   const ServeRowsArgs& args_;
   const Row& row_;
-  const T *basis_, *gap_edges_, *gap_weights_;
+  const T *basis_, *row_edges_, *row_weights_, *gap_edges_, *gap_weights_;
   T slope_, reach_, leak_, bend_;
   V top_, lowest_, controls_[kControls];
 };

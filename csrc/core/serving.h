@@ -42,10 +42,10 @@ class Reading {
     return masks(score) ? splat<V>(-kInfinity<T>) : score;
   }
 
-  // What the walk goes down. A negative probability spoils its row.
+  // What the walk goes down. A probability well under 0 spoils its row.
   template <class V>
   OC_INLINE V walked(V score) const {
-    if (probabilities_) return score < 0 ? splat<V>(kNaN<T>) : score * kLift;
+    if (probabilities_) return score < -kOvershoot<T> ? splat<V>(kNaN<T>) : score * kLift;
     return logit(score);
   }
 

@@ -1,6 +1,7 @@
 // The default calibrator of three or more classes, from scores to logits or probabilities.
 #include "core/entry.h"
 #include "core/steps.h"
+#include "cpu/correction.h"
 #include "cpu/dense.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
@@ -22,6 +23,7 @@ class WholeRows {
         slabs_(arena, rows_),
         sorter_(arena, args.width),
         sorted_(arena, args),
+        corrector_(arena, args),
         by_class_(slabs_.template take<T>(arena)) {}
 
   void run(int64_t first, int64_t end) {
@@ -31,8 +33,9 @@ class WholeRows {
       sorter_(by_class_, sorted_.scores, sorted_.order, slabs_.ahead(rows_.x));
       slabs_.pad_order(sorted_.order);
       const auto spoiled = sorted_.walk(slabs_.ahead(rows_.out));
-      args_.as_probabilities ? sorted_.softmax() : sorted_.sink_masks(sorted_.lift_top());
+      args_.ends_in_softmax() ? sorted_.softmax() : sorted_.sink_masks(sorted_.lift_top());
       slabs_.scatter(sorted_.results, sorted_.order, by_class_, {});
+      if (args_.corrects()) corrector_(by_class_);
       if (any(spoiled)) slabs_.fill_rows(by_class_, spoiled, kNaN<T>);
       slabs_.write(rows_.out, by_class_);
     }
@@ -44,6 +47,7 @@ class WholeRows {
   Slabs<L> slabs_;
   Sorter<L> sorter_;
   SortedSlab<L> sorted_;
+  Corrector<L> corrector_;
   T* by_class_;
 };
 
@@ -57,7 +61,11 @@ class Heads {
 
  public:
   Heads(Arena& arena, const ServeRowsArgs& args)
-      : args_(args), reading_(args), head_(arena, args), width_(args.width) {
+      : args_(args),
+        reading_(args),
+        head_(arena, args),
+        corrector_(arena, args),
+        width_(args.width) {
     top_ = {1, args.width, args.head, args.x, {arena.take<int64_t>(args.head), DType::kInt64}};
     alone_ = {1, 0, nullptr, nullptr, 0};
     // Without any scratch it only measures.
@@ -96,7 +104,7 @@ class Heads {
       }
     };
 
-    if (args_.as_probabilities) {
+    if (args_.ends_in_softmax()) {
       // The head's classes count as its edge at first.
       const T highest = head_.results[0], at_edge = exp_negative(tail.base - highest);
       double sum = -double{at_edge} * (args_.head + (kStep - width_ % kStep) % kStep);
@@ -127,6 +135,7 @@ class Heads {
       }
       for (int rank = 0; rank <= last; ++rank) out[head_.order[rank]] = head_.results[rank];
     }
+    if (args_.corrects()) corrector_(out);
     spoiled |= any(spoils_row(reading_.walked(least)));
     for (int i = 0; spoiled && i < width_; ++i) out[i] = kNaN<T>;
   }
@@ -134,6 +143,7 @@ class Heads {
   const ServeRowsArgs& args_;
   const Reading<T> reading_;
   SortedSlab<Row<T>> head_;
+  Corrector<Row<T>> corrector_;
   int width_;
   TopArgs top_;
   Launch alone_;
@@ -153,9 +163,8 @@ size_t run(const ServeRowsArgs& args, const Launch& launch, int rows_a_task, int
 template <class T>
 size_t choose_design(const ServeRowsArgs& args, const Launch& launch) {
   if (args.head) return run<Heads<T>>(args, launch, 1, kLightWork);
-  const bool tile = args.width <= (args.classes_last ? kTileWidth : kStridedTileWidth);
-  return tile ? run<WholeRows<Tile<T>>>(args, launch, kLanes<T>)
-              : run<WholeRows<Row<T>>>(args, launch, 1);
+  return takes_tiles(args) ? run<WholeRows<Tile<T>>>(args, launch, kLanes<T>)
+                           : run<WholeRows<Row<T>>>(args, launch, 1);
 }
 
 size_t run_serve_rows(const ServeRowsArgs& args, const Launch& launch) {

@@ -12,26 +12,43 @@ constexpr int kBlockRows = 256;
 
 template <class T, class Stored>
 void serve_block(const ServeScoresArgs& args, const Stored* x, int64_t first) {
+  using V = Vec<T>;
   constexpr int kStep = kLanes<T>;
   const int rows = lesser<int64_t>(kBlockRows, args.outer * args.inner - first);
+  const int64_t columns = args.paired ? 2 : args.labels;
   int64_t places[kBlockRows];
   for (int64_t i = 0, outer = first / args.inner, inner = first % args.inner; i < rows; ++i) {
-    places[i] = outer * args.labels * args.inner + inner;
+    places[i] = outer * columns * args.inner + inner;
     if (++inner == args.inner) inner = 0, ++outer;
   }
+  const auto read = [&](int64_t column, T* scores) {
+    for (int i = 0; i < rows; ++i) scores[i] = convert<T>(x[places[i] + column * args.inner]);
+    store(scores + rows, V{});
+  };
+  const auto write = [&](int64_t column, const T* scores) {
+    for (int i = 0; i < rows; ++i) args.out.as<T>()[places[i] + column * args.inner] = scores[i];
+  };
   for (int64_t label = 0; label < args.labels; ++label) {
-    T slopes[kMaxPieces], scores[kBlockRows];
+    T slopes[kMaxPieces], scores[kBlockRows + kStep], seconds[kBlockRows + kStep];
     const T* const logs = args.log_slopes.as<T>() + label * args.pieces;
     for (int i = 0; i < args.pieces; i += kStep) {
       store(slopes + i, curve_slope(load_some<T>(logs + i, args.pieces - i)));
     }
-    for (int i = 0; i < rows; ++i) scores[i] = convert<T>(x[places[i] + label * args.inner]);
-    for (int i = 0; i < rows; i += kStep) {
-      store(scores + i,
-            serve_score(args, load_some<T>(scores + i, rows - i), args.offsets.as<T>()[label],
-                        [&](int piece) { return slopes[piece]; }));
+    const auto slope = [&](int piece) { return slopes[piece]; };
+    const Curve<V, decltype(slope)> curve(args, label, slope);
+    read(label, scores);
+    if (args.paired) {
+      read(1, seconds);
+      for (int i = 0; i < rows; i += kStep) {
+        V a = load<V>(scores + i), b = load<V>(seconds + i);
+        curve.serve(a, b);
+        store(scores + i, a), store(seconds + i, b);
+      }
+      write(1, seconds);
+    } else {
+      for (int i = 0; i < rows; i += kStep) store(scores + i, curve.serve(load<V>(scores + i)));
     }
-    for (int i = 0; i < rows; ++i) args.out.as<T>()[places[i] + label * args.inner] = scores[i];
+    write(label, scores);
   }
 }
 

@@ -4,19 +4,25 @@
 #include "core/arena.h"
 #include "core/serving.h"
 #include "cpu/records.h"
+#include "cpu/tuning.h"
 #include "cpu/walk.h"
 
 namespace oc::OC_TARGET {
+
+inline bool takes_tiles(const ServeRowsArgs& args) {
+  return args.width <= (args.classes_last ? kTileWidth : kStridedTileWidth);
+}
 
 template <class L>
 class SortedSlab {
   using T = typename L::T;
   using V = typename L::V;
   static constexpr int kRows = L::kRows, kStep = kLanes<T>;
+
+ public:
   // A Tile works out the slopes of all its rows at once, and a Row those of its one.
   using Rows = std::conditional_t<kRows == 1, T, V>;
 
- public:
   // The slabs have room for a few vectors after them, as those of Slabs do.
   SortedSlab(Arena& arena, const ServeRowsArgs& args)
       : args_(args),

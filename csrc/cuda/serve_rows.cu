@@ -224,7 +224,12 @@ size_t run(const ServeRowsArgs& args, const RowArgs& rows, const Launch& launch)
 size_t run_serve_rows(const ServeRowsArgs& args, const Launch& launch) {
   RowArgs rows = describe_rows(args);
   if (args.head) rows.kernel = RowKernel::kCumsumUnsort, rows.width = args.head;
-  return with_layout(rows, [&](auto layout) { return run<decltype(layout)>(args, rows, launch); });
+  ServeRowsArgs first = args;
+  first.as_probabilities = args.ends_in_softmax();
+  const size_t bytes =
+      with_layout(rows, [&](auto layout) { return run<decltype(layout)>(first, rows, launch); });
+  if (args.corrects() && bytes <= launch.scratch_bytes) serve_correction(args, launch);
+  return bytes;
 }
 
 }  // namespace

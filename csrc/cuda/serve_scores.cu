@@ -9,7 +9,7 @@ namespace oc::cuda {
 namespace {
 
 // If there are no more slopes than a tile has scores, they are worked out once and `kStaged`.
-template <class T, bool kStaged>
+template <class T, bool kStaged, bool kPaired = false>
 __global__ void __launch_bounds__(kWideThreads) curve_kernel(ServeScoresArgs args, int64_t count) {
   T* const staged = reinterpret_cast<T*>(shared_memory);
   const T* const logs = args.log_slopes.as<T>();
@@ -24,12 +24,24 @@ __global__ void __launch_bounds__(kWideThreads) curve_kernel(ServeScoresArgs arg
   OC_NO_UNROLL
   for (int64_t at = start + threadIdx.x; at < end; at += kWideThreads) {
     const int label = args.labels == 1 ? 0 : at / args.inner % args.labels;
-    T score;
-    visit<T>(args.x, [&](auto* x) { score = convert<T>(x[at]); });
-    args.out.as<T>()[at] = serve_score(args, score, args.offsets.as<T>()[label], [&](int piece) {
+    const auto slope = [&](int piece) {
       return kStaged ? staged[piece * args.labels + label]
                      : curve_slope(logs[int64_t{label} * args.pieces + piece]);
-    });
+    };
+    const Curve<T, decltype(slope)> curve(args, label, slope);
+    T* const out = args.out.as<T>();
+    T score, second;
+    if constexpr (kPaired) {
+      const int64_t first = args.inner == 1 ? 2 * at : at + at / args.inner * args.inner;
+      visit<T>(args.x, [&](auto* x) {
+        score = convert<T>(x[first]), second = convert<T>(x[first + args.inner]);
+      });
+      curve.serve(score, second);
+      out[first] = score, out[first + args.inner] = second;
+    } else {
+      visit<T>(args.x, [&](auto* x) { score = convert<T>(x[at]); });
+      out[at] = curve.serve(score);
+    }
   }
 }
 
@@ -40,8 +52,8 @@ void run(const ServeScoresArgs& args, const Launch& launch) {
   const bool staged = slopes <= kWideTile;
   const Shape shape{ceil_div<int64_t>(count, kWideTile), kWideThreads,
                     staged ? slopes * sizeof(T) : 0};
-  launch_kernel(staged ? curve_kernel<T, true> : curve_kernel<T, false>, shape, launch, args,
-                count);
+  const auto alone = staged ? curve_kernel<T, true> : curve_kernel<T, false>;
+  launch_kernel(args.paired ? curve_kernel<T, true, true> : alone, shape, launch, args, count);
 }
 
 size_t run_serve_scores(const ServeScoresArgs& args, const Launch& launch) {

@@ -28,4 +28,7 @@ int64_t count_tail_totals(const ServeRowsArgs& args);
 template <class T>
 void serve_tails(const ServeRowsArgs& args, Heads<T> heads, double* totals, const Launch& launch);
 
+// In serve_correction.cu.
+void serve_correction(const ServeRowsArgs& args, const Launch& launch);
+
 }  // namespace oc::cuda

@@ -11,8 +11,9 @@ import order_calib as oc
 from order_calib import files, storage
 from order_calib.cli import check, data, evaluation
 from order_calib.cli.split import Request, Split
-from order_calib.labelled import Batch, Resemblance
+from order_calib.labelled import Batch
 from order_calib.metrics import scoring
+from order_calib.resemblance import Resemblance
 
 Result = tuple[dict[str, Any], str]
 
@@ -181,7 +182,7 @@ def _check_kind(split: Split, reading: dict[str, Any], taker: str) -> None:
     try:
         with split.naming_rows():
             for chunk in batch.chunks():
-                resemblance = resemblance.with_chunk(batch, chunk)
+                resemblance += batch.resemblance(chunk)
     except ValueError as error:
         fault, way_out, _ = str(error).partition(" For logits,")
         if way_out:

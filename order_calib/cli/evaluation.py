@@ -10,7 +10,8 @@ from torch import Tensor
 import order_calib as oc
 from order_calib import files
 from order_calib.cli.split import Split
-from order_calib.independence import examples_of
+from order_calib.independence.examples import examples_of
+from order_calib.independence.folds import deal
 from order_calib.labelled import Batch
 from order_calib.reference.curve import LEAST_PROBABILITY
 
@@ -24,8 +25,8 @@ def hold_out(split: Split, reading: dict[str, Any], seed: int) -> tuple[Split, S
     examples = examples_of(batch)
     if examples.total < _FEWEST_TO_SPLIT:
         return None
-    order = torch.randperm(examples.total, generator=torch.Generator().manual_seed(seed))
-    held = order[examples.numbers] % _HELD_OUT_SHARE == 0
+    blocks, folds = deal(examples, _HELD_OUT_SHARE, torch.Generator().manual_seed(seed))
+    held = folds[blocks] == 0
     places, weights = map(
         torch.cat, zip(*((c.numbers, c.weights) for c in batch.chunks()), strict=True)
     )
@@ -34,7 +35,7 @@ def hold_out(split: Split, reading: dict[str, Any], seed: int) -> tuple[Split, S
         return values.new_zeros(batch.shape.numel()).index_copy(0, places, values).view(batch.shape)
 
     # A part of the rows may not show what joins them, so each part is told.
-    groups = spread(examples.numbers) if examples.joined_by else split.groups
+    groups = spread(blocks) if examples.joined_by else split.groups
     rest, fifth = (
         dataclasses.replace(split, weights=spread(weights * rows), groups=groups)
         for rows in (~held, held)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from order_calib.cli import commands
-from order_calib.fitting.methods import METHODS
+from order_calib.fitting.options import METHODS
 
 _INTERRUPTED = 130
 # The library's messages name its keywords, and the command's name its options.

@@ -1,1 +1,1 @@
-"""How a calibrator is fitted: collect, temperature, method, report. See docs/fitting.md."""
+"""How a calibrator is fitted. fit.py gives the steps, and docs/fitting.md the reasons."""

@@ -1,17 +1,30 @@
+"""The fit, from top to bottom: read, sample, start, method, shrink, report."""
+
 import contextlib
+import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from order_calib.fitting import collect, processes
+from order_calib.fitting import methods, processes, reporting, sample
+from order_calib.fitting.bias import fit_bias
 from order_calib.fitting.options import Options
-from order_calib.fitting.steps import calibrate
+from order_calib.fitting.outliers import without_outliers
+from order_calib.fitting.problem import Problem
+from order_calib.fitting.progress import with_progress
+from order_calib.fitting.shrink import shrink
+from order_calib.fitting.start import Start, adapted_start
+from order_calib.fitting.temperature import fit_temperature
+from order_calib.independence.examples import find_examples
+from order_calib.independence.folds import Folds
+from order_calib.maps.built import built
 from order_calib.maps.calibrator import Calibrator
+from order_calib.maps.proportions import Proportions
 from order_calib.nn.layers import Hidden
+
+_ONE_CLASS = "Every label is {}, so only a temperature was fitted. Fit on rows of every class."
 
 
 def fit(
@@ -44,24 +57,24 @@ def fit(
         logits: A tensor or an array, with classes along `dim`, or one logit a row. Without
             `labels`, an iterable of `(logits, labels)` batches, each of which may go on with its
             `sample_weight` (or None) and its `groups`.
-        labels: One class number a row.
+        labels: One class number a row, or one of `class_names`.
         method: "auto" is a blend that suits any scores. "temperature", "diag", "oi" and "op" keep
             predictions too. The baselines "vector", "matrix", "dirichlet" and "unconstrained" can
             change them.
         keep_predictions: False also repairs a bias toward some classes. The default keeps the order
             inside each row. For one score a row it keeps the ranking of rows, and moves the point
-            that maps to 0.5 only for a clear gain. True never moves it.
+            that maps to 0.5. True never moves it.
         multilabel: Whether each score has a label of its own, 0 or 1. Each then gets its own map.
         dim: The axis of classes.
         ignore_index: Rows with this label are left out.
         sample_weight: One non-negative weight a row. Only their ratios matter.
         groups: A name or a number for each row, equal for rows that are not independent. Without
-            it, the first axis of a many-axis input, runs of neighbours and copies are recognised.
+            it, the first axis of a many-axis input, neighbours and equal rows are allowed for.
         probabilities: Whether the scores are probabilities. The calibrator then takes those too.
             The default means logits, and refuses scores that look like probabilities.
         class_names: One for each class, for the calibrator to keep.
-        max_rows: With more rows, a random sample of this many is fitted. The default is 100,000,
-            or fewer where very wide rows must be kept whole.
+        max_rows: With more rows, a random sample of this many is fitted, which keeps rare labels.
+            The default is 100,000, or fewer where very wide rows must be kept whole.
         seed: Decides the folds, the sample and the first weights.
         head: Sort only this many classes when serving. The default is all, or 16 above 4096
             classes.
@@ -69,7 +82,7 @@ def fit(
         protocol: "paper" to choose `hidden` from the paper's grid. It takes minutes.
         penalty: For "vector", "matrix" and "dirichlet". The default is chosen by cross-validation.
         folds: 5 by default, or 3 for the paper's protocol at 1000 classes or more.
-        guard: Whether to shrink toward temperature scaling, as far as held-out folds call for.
+        guard: Whether to shrink toward the start, as far as held-out folds call for.
         group: A `torch.distributed` group, whose ranks each bring rows and get the same calibrator.
         progress: Whether to show progress. The default is to show it on a terminal.
 
@@ -77,40 +90,12 @@ def fit(
     >>> calibrator.predict_proba(torch.tensor([[2.0, 0.0]]))
     tensor([[0.9000, 0.1000]])
     """
-    rank, device = processes.rank_in(group), None
+    given = locals()
+    keywords = {field.name: given[field.name] for field in dataclasses.fields(Options)}
+    rank = processes.rank_in(group)
 
-    def read() -> collect.Collected:
-        nonlocal device
-        options = Options(
-            method=method,
-            keep_predictions=keep_predictions,
-            multilabel=bool(multilabel),
-            dim=dim,
-            ignore_index=ignore_index,
-            probabilities=probabilities,
-            class_names=class_names,
-            max_rows=max_rows,
-            seed=seed,
-            head=head,
-            hidden=hidden,
-            protocol=protocol,
-            penalty=penalty,
-            folds=folds,
-            guard=guard,
-            progress=progress,
-        )
-        if labels is None and (
-            sample_weight is not None
-            or groups is not None
-            or isinstance(logits, Tensor | np.ndarray)
-        ):
-            raise TypeError(
-                "fit needs labels, unless it is given batches, which bring their own labels, "
-                "weights and groups."
-            )
-        source = logits if labels is None else [(logits, labels, sample_weight, groups)]
-        found, device = collect.read(source, options, rank)
-        return found
+    def read() -> sample.Sample:
+        return sample.read(logits, labels, sample_weight, groups, Options(**keywords), rank)
 
     def fit_on_the_first_rank() -> tuple[Calibrator, str | None] | None:
         # Ranks with other processors or thread counts would round differently.
@@ -118,11 +103,14 @@ def fit(
             return None
         while len(shards) > 1:
             shards[0].merge(shards.pop(1))
-        with _on_the_cpu():
-            return calibrate(shards[0])
+        # Both modes belong to this thread alone. A fit touches nothing that threads share.
+        on_cpu = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
+        with torch.autocast("cpu", enabled=False), on_cpu:
+            return _calibrate(shards[0])
 
     with torch.inference_mode(False), torch.no_grad():
         shards = processes.everywhere(group, read)
+        device = shards[rank].device
         result = processes.everywhere(group, fit_on_the_first_rank)[0]
         assert result is not None
         calibrator, warning = result
@@ -132,12 +120,59 @@ def fit(
     return calibrator
 
 
-@contextlib.contextmanager
-def _on_the_cpu() -> Iterator[None]:
-    """Both modes belong to this thread alone. A fit touches nothing that threads share."""
-    elsewhere = not torch.empty(0).is_cpu
-    with (
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu") if elsewhere else contextlib.nullcontext(),
-    ):
-        yield
+def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
+    """The calibrator, and a warning if the rows are not fit to learn from."""
+    options = rows.options
+    summary, (num_classes, binary, _), doublings, notes = rows.finish()
+    lone_scores, stand_in = binary or options.multilabel, None
+    if not options.probabilities:
+        summary, stand_in, left_out = without_outliers(summary)
+        notes += left_out
+    examples = find_examples(summary.traits, rows.grouped_by)
+    notes += reporting.notes_on_examples(examples, rows.grouped_by)
+    generator = torch.Generator().manual_seed(options.seed)
+    folds = Folds(examples, options.fold_count(num_classes), generator)
+
+    # The start
+    choices = summary.choices(examples.worth)
+    temperature = fit_temperature(choices)
+    warning, can_improve = temperature.warning, temperature.can_improve
+    if len(seen := summary.labels[summary.labels >= 0].unique()) == 1:
+        warning, can_improve = warning or _ONE_CLASS.format(int(seen)), False
+    start = Start(temperature.slope)
+    if options.default_maps:
+        start = adapted_start(temperature, choices, stand_in, bool(options.probabilities))
+
+    # The method, shrunk toward its start
+    facts = num_classes, lone_scores, 2.0**-doublings, temperature.slope
+    problem = Problem(options, summary, *facts, start, folds, generator)
+    method = methods.choose(problem, can_improve)
+    candidates = method.fit() if can_improve and folds.count > 1 else ()
+    blend = shrink(method, with_progress(candidates, "Fitting", options.progress))
+    fitted = method.build(blend.used)
+
+    # The report, and what `adapt` will need
+    view, width = method.view, 2 if lone_scores else num_classes
+    bias = shown = fit_bias(view.forecast(blend.outputs), folds.weights, width)
+    if not (fitted.keeps_order or lone_scores):
+        shown = fit_bias(view.forecast(view.scaled(1)), folds.weights, width)
+    if can_improve:
+        notes += reporting.notes_on_bias(shown, options.class_names, fitted.keeps_order)
+    if temperature.is_flat and bias.beats_chance:
+        warning = None
+    notes = [warning, *notes] if warning else notes
+    stored = {"counts": bias.counts, "bias": bias.bias}
+    calibrator = Calibrator(
+        fitted,
+        num_classes,
+        options.dim,
+        binary,
+        bool(options.probabilities),
+        options.multilabel,
+        doublings,
+        options.class_names,
+        reporting.write_report(method, blend, fitted.keeps_order, examples, notes),
+        built(lambda: Proportions(len(bias.bias), width, adapted=False), stored),
+        None if options.probabilities is False else rows.resemblance.share,
+    )
+    return calibrator.requires_grad_(False).eval(), warning

@@ -16,6 +16,8 @@ _LONGEST_STEP = 4.0
 # Progress is judged over this many steps. Running out of steps is convergence all the same, if the
 # progress is under this many times the tolerance.
 _LAST_STEPS, _NEARLY = 2, 10
+# Scores that are worked on at once. More would fall out of cache.
+_SCORES_AT_ONCE = 2**17
 
 
 class Minimum(NamedTuple):
@@ -108,3 +110,8 @@ def with_gradient(losses: Callable[[Tensor], Iterable[Tensor]]) -> Objective:
         return total, gradient
 
     return objective
+
+
+def chunks(rows: Tensor) -> list[slice]:
+    size = max(1, _SCORES_AT_ONCE // rows[0].numel())
+    return [slice(first, first + size) for first in range(0, len(rows), size)]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from order_calib.fitting.collect import row_name
-from order_calib.fitting.summary import Summary
+from order_calib.fitting.summary import Summary, row_name
 from order_calib.labelled import UNKNOWN
 
 # Outliers are at most this share of the labels, and this many times deeper than any other label and
@@ -27,8 +26,8 @@ class StandIn(NamedTuple):
 
 def without_outliers(summary: Summary) -> tuple[Summary, StandIn | None, list[str]]:
     """The other rows, where the stand-in lies, and a note that names the rows left out."""
-    depths, label_depths, _ = summary.choices(summary.weights)
-    leads = depths[:, 1][(depths[:, 1] > 0) & depths[:, 1].isfinite()]
+    choices = summary.choices(summary.traits.weight)
+    label_depths, leads = choices.label_depths, choices.first_gaps()
     if len(label_depths) < _FEWEST_LABELS or not len(leads):
         return summary, None, []
     deepest = label_depths.topk(max(1, int(_MOST * len(label_depths))) + 1).values
@@ -37,28 +36,21 @@ def without_outliers(summary: Summary) -> tuple[Summary, StandIn | None, list[st
     if not len(breaks):
         return summary, None, []
 
-    far = label_depths >= deepest[breaks[-1]]
+    nearest, others = deepest[breaks[-1] : breaks[-1] + 2]
+    far = label_depths >= nearest
     if summary.multilabel:
-        cells = torch.zeros_like(summary.labels, dtype=torch.bool).masked_scatter(
-            summary.labels != UNKNOWN, far
-        )
-        places, rest = (
-            summary.places[cells.any(1)],
-            dataclasses.replace(summary, labels=summary.labels.masked_fill(cells, UNKNOWN)),
-        )
+        known = summary.labels != UNKNOWN
+        cells = torch.zeros_like(known).masked_scatter(known, far)
+        rest = dataclasses.replace(summary, labels=summary.labels.masked_fill(cells, UNKNOWN))
+        far = cells.any(1)
     else:
-        places, rest = summary.places[far], summary[~far]
-    names = ", ".join(
-        row_name(place).lower().replace(":", "") for place in places[:_NAMED].tolist()
-    )
+        rest = summary[~far]
+    places = summary.places[far].tolist()
+    names = ", ".join(row_name(place).lower().replace(":", "") for place in places[:_NAMED])
     more = f" and {len(places) - _NAMED} more" if len(places) > _NAMED else ""
-    stand_in = StandIn(_REACH * float(usual[breaks[-1]]), float(deepest[0]))
-    return (
-        rest,
-        stand_in,
-        [
-            f"Left out {names}{more}, where the label's score is {deepest[breaks[-1]]:.4g} or more "
-            f"under the top. No other is more than {deepest[breaks[-1] + 1]:.4g} under, so that "
-            "looks like a stand-in for a missing score."
-        ],
+    note = (
+        f"Left out {names}{more}, where the label's score is {nearest:.4g} or more under the top. "
+        f"No other is more than {others:.4g} under, so that looks like a stand-in for a missing "
+        "score."
     )
+    return rest, StandIn(_REACH * float(usual[breaks[-1]]), float(deepest[0])), [note]

@@ -1,65 +1,108 @@
-"""Fills in a fit's report."""
+"""Writes a fit's report."""
 
-import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from order_calib.fitting.advice import advise_on_bias
-from order_calib.fitting.cross_validation import Outcome
-from order_calib.fitting.family import Problem, View
-from order_calib.fitting.folds import Folds
+from order_calib.fitting.bias import Bias
+from order_calib.fitting.method import Method
+from order_calib.fitting.shrink import Blend
+from order_calib.independence.examples import Examples
 from order_calib.maps.report import Report
 
+# A bias is worth a note if it saves this share of the NLL, and so many times what chance does.
+_WORTH_SAYING, _BEYOND_CHANCE = 0.015, 3
 _NOT_CONVERGED = (
     "Training ran out of steps, so more of the gain may be left to find. The held-out figures are "
     "those of this result, which is safe to use. Try another seed, or a simpler model: a larger "
     "penalty, smaller hidden layers, or method='oi'."
 )
+_ONE_EXAMPLE = (
+    "The rows come from only a few images or sequences, so the gain is known only for more of "
+    "those. Fit on ten or more to learn what holds for others."
+)
 
 
-def with_grades(report: Report, problem: Problem, view: View, outputs: Tensor) -> Report:
-    named = {
-        "raw": view.scaled(1 / problem.slope),
-        "temperature": view.scaled(1),
-        "result": outputs,
+def write_report(
+    method: Method, blend: Blend, keeps_order: bool, examples: Examples, notes: Sequence[str]
+) -> Report:
+    problem, folds, view = method.problem, method.folds, method.view
+    named = {"raw": view.scaled(1 / problem.slope), "temperature": view.scaled(1)}
+    grades = {
+        name: view.grades(outputs, folds.weights)
+        for name, outputs in (named | {"result": blend.outputs}).items()
     }
-    metrics = {name: view.grades(each, problem.weights) for name, each in named.items()}
     # JSON has no infinity.
-    return dataclasses.replace(
-        report,
-        metrics={
-            name: row for name, row in metrics.items() if all(map(math.isfinite, row.values()))
-        },
+    metrics = {name: row for name, row in grades.items() if all(map(math.isfinite, row.values()))}
+    fields: dict[str, Any] = {"method": "temperature"}
+    baseline, losses = view.losses(named["temperature"]), view.losses(blend.outputs)
+    if blend.parts:
+        scores = {
+            "temperature": folds.mean(baseline),
+            method.start_name: folds.mean(view.losses(method.start)),
+            **{candidate.name: candidate.loss for _, candidate in blend.parts},
+            "blend": folds.mean(losses),
+        }
+        finite = {name: score for name, score in scores.items() if math.isfinite(score)}
+        fields |= {"folds": folds.count, "held_out_nll": finite}
+    if blend.used or method.start_name != "temperature":
+        gain, margin = map(float, folds.gain(folds.totals(baseline - losses)))
+        shares = {candidate.name: share for share, candidate in blend.parts}
+        fields |= {
+            "method": "blend" if problem.options.method == "auto" else problem.options.method,
+            "converged": all(candidate.converged for _, candidate in blend.used),
+            "weights": {method.start_name: round(abs(1 - sum(shares.values())), 9), **shares},
+            "gain": gain,
+            "gain_interval": (gain - margin, gain + margin),
+            "settings": {
+                k: v for _, candidate in blend.used for k, v in candidate.settings.items()
+            },
+        }
+        notes = [*notes, *[_NOT_CONVERGED] * (not fields["converged"])]
+    elif blend.parts:
+        notes = [*notes, "Nothing gained enough on held-out folds, so this is temperature scaling."]
+    return Report(
+        requested=problem.options.method,
+        rows=len(problem.summary),
+        num_classes=problem.num_classes,
+        temperature=1 / problem.slope,
+        keeps_order=keeps_order,
+        notes=tuple(notes),
+        examples=examples.total,
+        metrics=metrics,
+        **fields,
     )
 
 
-def with_outcome(report: Report, problem: Problem, folds: Folds, outcome: Outcome) -> Report:
-    view = outcome.view
-    baseline, losses = view.losses(view.scaled(1)), view.losses(outcome.outputs)
-    gain = folds.gain(folds.totals(baseline - losses))
-    scores = {**outcome.scores, "temperature": folds.mean(baseline), "blend": folds.mean(losses)}
-    names = dict.fromkeys(["temperature", *scores])
-    fields: dict[str, Any] = {
-        "folds": folds.count,
-        "held_out_nll": {name: scores[name] for name in names if math.isfinite(scores[name])},
-    }
-    notes = []
-    if outcome.shares.get("temperature") == 1:
-        notes.append("Nothing gained enough on held-out folds, so this is temperature scaling.")
-    else:
-        fields |= {
-            "method": "blend" if report.requested == "auto" else report.requested,
-            "keeps_order": outcome.keeps_order,
-            "converged": outcome.converged,
-            "weights": outcome.shares,
-            "gain": float(gain.mean),
-            "gain_interval": (float(gain.at_least()), float(gain.at_least(-1))),
-            "settings": outcome.settings,
-        }
-        notes += [_NOT_CONVERGED] * (not outcome.converged)
-    if outcome.keeps_order and problem.settings.keep_predictions is not False:
-        notes += advise_on_bias(problem, folds, outcome)
-    report = dataclasses.replace(report, notes=tuple(notes), **fields)
-    return with_grades(report, problem, view, outcome.outputs)
+def notes_on_examples(examples: Examples, grouped_by: str | None) -> list[str]:
+    if not examples.joined_by:
+        return []
+    note = (
+        f"Rows belong together by {' and '.join(examples.joined_by)}, and count for "
+        f"{float(examples.worth.sum()):.0f} independent ones. Folds and errors go by example."
+    )
+    return [note, _ONE_EXAMPLE] if grouped_by and examples.shared > 1 else [note]
+
+
+def notes_on_bias(bias: Bias, names: Sequence[str] | None, keeps_order: bool) -> list[str]:
+    if bias.saving < max(_WORTH_SAYING * bias.loss, _BEYOND_CHANCE * bias.noise):
+        return []
+    shares = torch.stack([bias.labelled, bias.predicted])
+    shares = shares / shares.sum(2, keepdim=True).clamp(min=torch.finfo(shares.dtype).tiny)
+    labelled, predicted = shares[:, 0] if len(bias.bias) == 1 else shares[:, :, 1]
+    worst = int((labelled - predicted).abs().argmax())
+    repair = (
+        f"keep_predictions=False repairs that, and should lower the NLL by about "
+        f"{bias.saving / bias.loss:.0%}, but it changes predictions"
+        if keeps_order
+        else "this calibrator repairs that"
+    )
+    return [
+        f"The labels' proportions are far from the mean prediction: class "
+        f"{names[worst] if names else worst} has {labelled[worst]:.1%} of the labels and "
+        f"{predicted[worst]:.1%} of the probability. Either the classifier is biased toward some "
+        f"classes: {repair}. Or these rows have other proportions than those to be served: then "
+        "fit on rows like those, weight them with sample_weight, or use order_calib.adapt."
+    ]

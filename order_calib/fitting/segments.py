@@ -8,37 +8,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.fitting.family import Problem
-from order_calib.fitting.summary import kept_ranks, multiplicities, spread_ranks
-from order_calib.reference.rank_slopes import WIDEST_LOG, known_depths
+from order_calib.fitting.bias import Forecast
+from order_calib.fitting.problem import Problem
+from order_calib.fitting.summary import multiplicities, spread_ranks
+from order_calib.reference.rank_slopes import WIDEST_LOG, factors, known_depths
 
 # The leading ranks that are all knots, and then the knots for each factor of e in the rank.
 _EXACT_KNOTS, _KNOT_DENSITY, _FEWEST_LATER_KNOTS = 12, 3.0, 4
-# Rows that are differentiated at once. More would fall out of cache.
-_CHUNK = 8192
 _NO_MASS, _BINS = 40, 15
 
 
 @dataclasses.dataclass
 class Segments:
-    """A `View` whose outputs are each segment's slope, as a multiple of the temperature's."""
+    """A `View` whose outputs are each segment's slope in `unit`s, or else their logarithms."""
 
+    problem: Problem
     ranks: Tensor  # of the knots
+    in_logs: bool
+    # The rest have an entry for each row.
     depths: Tensor  # of the knots, in logits, with a mask at the depth of the last other knot
-    gaps: Tensor  # each segment's length, in temperatures
+    unit: Tensor  # for each output, as a multiple of the temperature's slope
+    gaps: Tensor  # each segment's length, at that slope
     label_gaps: Tensor  # the part of it that lies above the label
     counts: Tensor  # the classes that the knot under it stands for
-    right: Tensor  # whether the row's prediction is
+    top: Tensor  # and that the first knot does
 
     @classmethod
     def cut(cls, problem: Problem, head: int | None = None) -> "Segments":
         """The last rank of a head is a knot."""
-        summary, width = problem.summary, problem.num_classes
-        kept = kept_ranks(width, problem.settings.head)
+        summary, width, kept = problem.summary, problem.num_classes, problem.summary.ranks
         later = max(_FEWEST_LATER_KNOTS, round(_KNOT_DENSITY * math.log(width / _EXACT_KNOTS)))
-        wanted = functional.pad(
-            spread_ranks(width, _EXACT_KNOTS, later), (0, 1), value=(head or 1) - 1
-        )
+        wanted = spread_ranks(width, _EXACT_KNOTS, later)
+        wanted = functional.pad(wanted, (0, 1), value=(head or 1) - 1)
         columns = torch.searchsorted(kept, wanted).clamp(max=len(kept) - 1).unique()
         ranks, depths = kept[columns], summary.depths[:, columns]
 
@@ -47,63 +48,86 @@ class Segments:
         gaps = depths.diff()
         # A label under the last knot that is not a mask takes that knot's slope.
         room = torch.where(functional.pad(live[:, 1:-1], (0, 1)), gaps, math.inf)
-        label_gaps = (summary.label_depths[:, None] - depths[:, :-1]).clamp(min=0).minimum(
-            room
-        ) * live[:, :-1]
-        counts = multiplicities(ranks, width)[1:] * live[:, 1:]
-        right = summary.classes[:, 0] == summary.labels
-        return cls(ranks, depths, gaps * problem.slope, label_gaps * problem.slope, counts, right)
+        label_gaps = (summary.label_depths[:, None] - depths[:, :-1]).clamp(min=0).minimum(room)
+        lengths = gaps * problem.slope, label_gaps * live[:, :-1] * problem.slope
+        counts, ones = multiplicities(ranks, width)[1:] * live[:, 1:], torch.ones_like(gaps)
+        return cls(problem, ranks, False, depths, ones, *lengths, counts, ones[:, 0])
 
     def __getitem__(self, rows: Tensor | slice) -> "Segments":
-        return Segments(self.ranks, *(t[rows] for t in list(vars(self).values())[1:]))
+        by_row = (t[rows] for t in list(vars(self).values())[3:])
+        return Segments(self.problem, self.ranks, self.in_logs, *by_row)
 
-    def chunks(self) -> list[slice]:
-        return [slice(first, first + _CHUNK) for first in range(0, len(self.gaps), _CHUNK)]
+    def in_logs_of(self, unit: Tensor) -> "Segments":
+        slopes = self.with_tail(unit)
+        lengths: Any = {"gaps": self.gaps * slopes, "label_gaps": self.label_gaps * slopes}
+        return dataclasses.replace(self, in_logs=True, unit=unit, **lengths)
+
+    def without_absent_classes(self) -> "Segments":
+        """See `Problem.absences`."""
+        chances = self.problem.absences().exp()[self._leading()]
+        rest = functional.pad(chances, (-1, len(self.ranks) - chances.shape[1]), value=1)
+        return dataclasses.replace(self, counts=self.counts * rest, top=chances[:, 0])
+
+    def _leading(self) -> Tensor:
+        """The classes of the knots that no rank lies between."""
+        count = int((self.ranks == torch.arange(len(self.ranks))).sum())
+        return self.problem.summary.classes[:, :count]
+
+    def with_tail(self, outputs: Tensor) -> Tensor:
+        """The segments under a head all take the last output."""
+        if not (count := self.gaps.shape[1] - outputs.shape[-1]):
+            return outputs
+        return torch.cat([outputs, outputs[..., -1:].expand(*outputs.shape[:-1], count)], -1)
 
     def scaled(self, factor: float) -> Tensor:
-        return torch.full_like(self.gaps, factor)
+        slopes = factor / self.unit
+        return slopes.log() if self.in_logs else slopes
 
     def losses(self, outputs: Tensor) -> Tensor:
-        """The slopes may have an axis of folds before the rows."""
-        return _Losses.apply(outputs, self, False)
+        """The outputs may have an axis of folds before the rows."""
+        return _Losses.apply(self.with_tail(outputs), self)
 
-    def losses_of_logs(self, log_slopes: Tensor) -> Tensor:
-        return _Losses.apply(log_slopes, self, True)
-
-    def times(self, slopes: Tensor) -> "Segments":
-        return dataclasses.replace(
-            self, gaps=self.gaps * slopes, label_gaps=self.label_gaps * slopes
-        )
+    def _log_probabilities(self, outputs: Tensor) -> Tensor:
+        """Of one class at each knot."""
+        drops = self.gaps * self.with_tail(factors(outputs) if self.in_logs else outputs)
+        logits = -drops.cumsum(1).clamp(max=_NO_MASS).where(self.counts > 0, _NO_MASS)
+        total = (logits.exp() * self.counts).sum(1, keepdim=True).log1p()
+        return functional.pad(logits, (1, 0)) - total
 
     def grades(self, outputs: Tensor, weights: Tensor) -> dict[str, float]:
-        mass = (self.gaps * outputs).cumsum(1).clamp(max=_NO_MASS).neg().exp().double()
+        p, summary = self._log_probabilities(outputs).exp().double(), self.problem.summary
         losses, weights = self.losses(outputs).double(), weights.double() / weights.sum()
-        confidence = 1 / (1 + (mass * self.counts).sum(1))
-        squares = confidence.square() * (1 + (mass.square() * self.counts).sum(1))
-        bins = (confidence * _BINS).ceil().long().clamp(1, _BINS)
+        squares = p[:, 0].square() + (p[:, 1:].square() * self.counts).sum(1)
+        excess = p[:, 0] - (summary.classes[:, 0] == summary.labels).double()
+        bins = (p[:, 0] * _BINS).ceil().long().clamp(1, _BINS)
         return {
             "nll": float(losses @ weights),
             "brier": float((squares - 2 * losses.neg().exp() + 1) @ weights),
-            "ece": float(bins.bincount((confidence - self.right.double()) * weights).abs().sum()),
+            "ece": float(bins.bincount(excess * weights).abs().sum()),
         }
+
+    def forecast(self, outputs: Tensor) -> Forecast:
+        classes, problem = self._leading(), self.problem
+        logs = self._log_probabilities(outputs)[:, : classes.shape[1]]
+        return Forecast.leading(logs, classes, problem.summary.labels, problem.num_classes)
 
 
 class _Losses(torch.autograd.Function):
     """Written out, the gradient takes a third of autograd's passes."""
 
     @staticmethod
-    def forward(ctx: Any, given: Tensor, rows: Segments, are_logs: bool) -> Tensor:
-        slopes = given.clamp(-WIDEST_LOG, WIDEST_LOG).exp_() if are_logs else given
+    def forward(ctx: Any, outputs: Tensor, rows: Segments) -> Tensor:
+        slopes = outputs.clamp(-WIDEST_LOG, WIDEST_LOG).exp_() if rows.in_logs else outputs
         # As products, sums are several times faster on rows this short.
         ctx.above = slopes.new_ones(slopes.shape[-1], slopes.shape[-1]).triu()
         drops = (rows.gaps * slopes).clamp_(max=_NO_MASS)
         ctx.mass = (drops @ -ctx.above).clamp_(min=-_NO_MASS).exp_().mul_(rows.counts)
-        ctx.rest, label_drops = ctx.mass @ ctx.above[0], rows.label_gaps * slopes
-        ctx.lengths = (drops, label_drops) if are_logs else (rows.gaps, rows.label_gaps)
-        return ctx.rest.log1p() + label_drops @ ctx.above[0]
+        ctx.total, label_drops = ctx.mass @ ctx.above[0] + rows.top, rows.label_gaps * slopes
+        ctx.lengths = (drops, label_drops) if rows.in_logs else (rows.gaps, rows.label_gaps)
+        return ctx.total.log() + label_drops @ ctx.above[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         gaps, label_gaps = ctx.lengths
-        below = (ctx.mass @ ctx.above.T).mul_(gaps).mul_((-grad / (1 + ctx.rest))[..., None])
-        return below.addcmul_(label_gaps, grad[..., None]), None, None
+        below = (ctx.mass @ ctx.above.T).mul_(gaps).mul_((-grad / ctx.total)[..., None])
+        return below.addcmul_(label_gaps, grad[..., None]), None

@@ -1,12 +1,15 @@
 """Where the default maps start: temperature scaling, unless the scores' tails defeat it."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from order_calib.fitting.temperature import fit_temperature
+from order_calib.fitting.outliers import StandIn
+from order_calib.fitting.summary import Choices
+from order_calib.fitting.temperature import Temperature, fit_temperature
 from order_calib.reference.curve import LEAST_PROBABILITY
 
 # The depths at which a bend may set in lie this factor apart, from the deepest label to the
@@ -18,7 +21,7 @@ _LEAST_NATS, _LEAST_SHARE = 4.0, 0.02
 # range. The choice counts so many more labels on them, since none so far does not mean never.
 _ZERO_DISTANCES, _ZERO_REACH, _LABELS_ON_ZEROS = (0.5, 1, 2, 4, 8, 16), (2.3, 40.0), 0.5
 _ZERO_DEPTH = -math.log(LEAST_PROBABILITY)
-_MOST_SCORES, _NO_MASS = 2**20, 80
+_MOST_SCORES = 2**20
 
 
 class Start(NamedTuple):
@@ -35,31 +38,23 @@ class Start(NamedTuple):
         return torch.minimum(depths, self.reach + (depths - self.reach) * self.leak)
 
 
-class Choices(NamedTuple):
-    """The arguments of `fit_temperature`."""
-
-    depths: Tensor
-    label_depths: Tensor
-    weights: Tensor
-    counts: Tensor
-
-    def thinned(self) -> "Choices":
-        step = math.ceil(self.depths.numel() / _MOST_SCORES)
-        return Choices(
-            self.depths[::step], self.label_depths[::step], self.weights[::step] * step, self.counts
-        )
-
-    def loss(self, slope: float) -> float:
-        mass = (self.depths * -slope).clamp(min=-_NO_MASS).exp() @ self.counts
-        return float((mass.log() + self.label_depths * slope).double() @ self.weights)
-
-    def held(self, start: Start) -> "Choices":
-        return self._replace(
-            depths=start.held(self.depths), label_depths=start.held(self.label_depths)
-        )
+def adapted_start(
+    temperature: Temperature, choices: Choices, stand_in: StandIn | None, probabilities: bool
+) -> Start:
+    start = Start(temperature.slope)
+    if stand_in:  # which then costs one nat more than a label at its reach
+        start = Start(start.slope, stand_in.reach, min(1 / (stand_in.depth * start.slope), 1))
+    if probabilities:
+        start = _with_zeros_near(start, choices)
+    if not temperature.can_improve or len(choices.counts) == 2:
+        return start
+    if start.leak < 1 or choices.depths.numel() > _MOST_SCORES:
+        choices = choices.thinned(_MOST_SCORES).mapped(start.held)
+        temperature = fit_temperature(choices)
+    return _with_bend(start, choices, temperature)
 
 
-def with_zeros_near(start: Start, choices: Choices) -> Start:
+def _with_zeros_near(start: Start, choices: Choices) -> Start:
     """An exact zero says that a probability is under those that the classifier can express, and not
     that it is 1e-38."""
     # A depth is under the top, which is itself a little under 1.
@@ -71,46 +66,35 @@ def with_zeros_near(start: Start, choices: Choices) -> Start:
     tried: list[tuple[float, Start]] = []
     for distance in _ZERO_DISTANCES:
         near = Start(1.0, reach, distance / (_ZERO_DEPTH - reach), name="compressed")
-        held = choices.held(near)
-        slope = fit_temperature(*held).slope
-        cost = held.loss(slope) + _LABELS_ON_ZEROS * slope * (reach + distance)
+        slope, loss, *_ = fit_temperature(choices.mapped(near.held))
+        cost = loss + _LABELS_ON_ZEROS * slope * (reach + distance)
         if tried and cost > tried[-1][0]:
             break
         tried.append((cost, near._replace(slope=slope)))
     return tried[-1][1]
 
 
-def with_bend(start: Start, choices: Choices) -> Start:
+def _with_bend(start: Start, choices: Choices, straight: Temperature) -> Start:
     """Compresses depths with heavy tails, such as those of naive Bayes."""
-    choices = choices.thinned().held(start)
-    depths, labels = choices[:2]
-    first_gaps = depths[:, 1][(depths[:, 1] > 0) & depths[:, 1].isfinite()]
-    if not (len(first_gaps) and labels.any()):
+    first_gaps, deepest = choices.first_gaps(), float(choices.label_depths.max())
+    if not (len(first_gaps) and deepest):
         return start
-    straight = last = choices.loss(start.slope)
-    needed = straight - max(_LEAST_NATS, _LEAST_SHARE * straight)
-    high, low = (
-        float(labels.max()),
-        float(first_gaps.kthvalue(1 + int(_SMALL_GAPS * len(first_gaps))).values),
-    )
-    factor = max(_FACTOR, (high / low) ** (1 / _MOST_TRIES))
+    small = float(first_gaps.kthvalue(1 + int(_SMALL_GAPS * len(first_gaps))).values)
+    factor = max(_FACTOR, (deepest / small) ** (1 / _MOST_TRIES))
+    onset, last = deepest / factor, straight.loss
+    needed = last - max(_LEAST_NATS, _LEAST_SHARE * last)
     # If the temperature has given up, the first bends may be no better.
-    onset, patient = (
-        high / factor,
-        straight > (1 - _LEAST_SHARE) * choices.loss(start.slope * _LEAST_SHARE),
-    )
-    while onset * factor > low:
-        bent = choices._replace(
-            depths=(depths / onset).log1p(), label_depths=(labels / onset).log1p()
-        )
-        scale = fit_temperature(*bent).slope
-        loss = bent.loss(scale)
+    patient = last > (1 - _LEAST_SHARE) * straight.flat_loss
+    while onset * factor > small:
+        scale, loss, *_ = fit_temperature(choices.mapped(functools.partial(_bent, onset)))
         if loss < needed:
-            start, needed = (
-                start._replace(slope=scale / onset, bend=1 / scale, name="compressed"),
-                loss,
-            )
-        if loss > last and not (patient and not start.bend):
+            start = start._replace(slope=scale / onset, bend=1 / scale, name="compressed")
+            needed = loss
+        if loss > last and (start.bend or not patient):
             break
         onset, last = onset / factor, min(loss, last)
     return start
+
+
+def _bent(onset: float, depths: Tensor) -> Tensor:
+    return (depths / onset).log1p()

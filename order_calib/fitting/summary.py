@@ -2,23 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.independence import Traits
+from order_calib.fitting.options import Options
+from order_calib.independence.traits import Traits
 from order_calib.labelled import UNKNOWN, Batch, Chunk
 from order_calib.ops.sort import sort
-from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
 
 # Rows up to this width are kept at every rank.
 KEPT_RANKS = 128
-# Rows up to this width are also kept as they are, whatever the method.
-ALWAYS_WHOLE = 32
 # The leading ranks that are always kept, with their classes.
 EXACT_RANKS = 16
 _LARGEST = torch.finfo(torch.float32).max
@@ -36,77 +34,85 @@ def spread_ranks(num_classes: int, exact: int, more: int) -> Tensor:
     return torch.from_numpy(np.unique(np.concatenate([np.arange(exact), later])))
 
 
-def kept_ranks(num_classes: int, head: int | None) -> Tensor:
-    exact = max(EXACT_RANKS, head or 0)
-    return spread_ranks(num_classes, exact, KEPT_RANKS - EXACT_RANKS)
-
-
 def multiplicities(ranks: Tensor, num_classes: int) -> Tensor:
     """How many classes each of `ranks` stands for: those that are nearest to it."""
     edges = functional.pad((ranks[:-1] + ranks[1:]) / 2, (1, 0), value=-0.5)
     return functional.pad(edges, (0, 1), value=num_classes - 0.5).diff().float()
 
 
-def logits_of(batch: Batch, chunk: Chunk) -> Tensor:
-    if not batch.probabilities:
-        return chunk.scores
-    if batch.multilabel:
-        return log_odds(chunk.scores)
-    return chunk.scores.clamp(min=LEAST_PROBABILITY).log()
+def row_name(place: Sequence[int]) -> str:
+    rank, batch, row = place
+    return f"Rank {rank}: " * bool(rank) + f"Batch {batch}: " * bool(batch) + f"Row {row}"
+
+
+class Choices(NamedTuple):
+    """What a temperature is fitted on: each row, or each known label of a multi-label row."""
+
+    depths: Tensor  # infinite for a mask
+    label_depths: Tensor
+    weights: Tensor
+    counts: Tensor  # how many classes each column of `depths` stands for
+
+    def thinned(self, most_scores: int) -> "Choices":
+        step = math.ceil(self.depths.numel() / most_scores)
+        depths, label_depths, weights = (t[::step] for t in self[:3])
+        return Choices(depths, label_depths, weights * step, self.counts)
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Choices":
+        return Choices(function(self.depths), function(self.label_depths), *self[2:])
+
+    def first_gaps(self) -> Tensor:
+        gaps = self.depths[:, 1]
+        return gaps[(gaps > 0) & gaps.isfinite()]
 
 
 @dataclasses.dataclass
 class Summary:
     """Labelled rows, on the CPU. A multi-label row keeps all its scores and nothing by rank."""
 
+    num_classes: int
+    ranks: Tensor  # that are kept
+    traits: Traits
+    # The rest have an entry for each row.
     top: Tensor
     depths: Tensor  # at the kept ranks, and infinite for masks
     classes: Tensor  # at the leading ranks
     label_depths: Tensor
     labels: Tensor
     whole: Tensor  # the logits themselves, or no columns if the method does without
-    weights: Tensor
     places: Tensor  # each row's process, batch, and number in that batch
-    tickets: Tensor  # a random number: the rows with the lowest are a fair sample
-    traits: Traits
+    tickets: Tensor  # see `Sample`
+    strata: Tensor
 
     @classmethod
-    def of(
-        cls, batch: Batch, chunk: Chunk, ranks: Tensor, keep_whole: bool, **rest: Any
-    ) -> "Summary":
-        logits, labels = logits_of(batch, chunk), chunk.labels
+    def of(cls, batch: Batch, chunk: Chunk, options: Options, *rest: Tensor) -> "Summary":
+        logits, labels, width = batch.logits(chunk), chunk.labels, batch.num_classes
+        ranks = spread_ranks(width, max(EXACT_RANKS, options.head or 0), KEPT_RANKS - EXACT_RANKS)
         nothing = logits.new_empty(len(logits), 0, dtype=torch.float32)
-        keep_whole |= batch.multilabel or batch.num_classes <= ALWAYS_WHOLE
-        whole = logits.clamp(max=_LARGEST).float() if keep_whole else nothing
-        fields = [logits.amax(1).double(), nothing, nothing, nothing, labels.to(torch.int8), whole]
+        whole = logits.clamp(max=_LARGEST).float() if options.keeps_whole_rows(width) else nothing
+        by_rank = nothing, nothing, nothing, labels.to(torch.int8)
         if not batch.multilabel:
             values, indices = sort(logits)
             depths = values[:, :1] - values.index_select(1, ranks.to(logits.device))
             label_depths = values[:, 0] - logits.gather(1, labels[:, None])[:, 0]
-            fields[1:5] = (
-                depths.float(),
-                indices[:, :EXACT_RANKS].int(),
-                label_depths.float(),
-                labels,
-            )
+            by_rank = depths.float(), indices[:, :EXACT_RANKS].int(), label_depths.float(), labels
         # Copies, since a loader may write its next batch over this one.
-        return cls._make([t.to("cpu", copy=True) for t in (*fields, chunk.weights)], **rest)
+        fields = (t.to("cpu", copy=True) for t in (logits.amax(1).double(), *by_rank, whole))
+        return cls(width, ranks, Traits.of(batch, chunk), *fields, *rest)
 
-    @classmethod
-    def _make(cls, tensors: Sequence[Any], **rest: Any) -> "Summary":
-        return cls(*tensors, **rest)
+    def _by_row(self) -> list[Any]:
+        return [*self.traits, *list(vars(self).values())[3:]]
 
-    @classmethod
-    def join(cls, parts: Sequence["Summary"]) -> "Summary":
-        traits = Traits._make(map(torch.cat, zip(*(part.traits for part in parts), strict=True)))
-        columns = zip(*(part._tensors() for part in parts), strict=True)
-        return cls._make([torch.cat(column) for column in columns], traits=traits)
+    def _with(self, by_row: list[Tensor]) -> "Summary":
+        traits, rest = Traits._make(by_row[: len(self.traits)]), by_row[len(self.traits) :]
+        return Summary(self.num_classes, self.ranks, traits, *rest)
 
-    def _tensors(self) -> list[Tensor]:
-        return [value for value in vars(self).values() if isinstance(value, Tensor)]
+    def joined(self, others: Sequence["Summary"]) -> "Summary":
+        columns = zip(*(part._by_row() for part in (self, *others)), strict=True)
+        return self._with([torch.cat(column) for column in columns])
 
     def __getitem__(self, rows: Tensor) -> "Summary":
-        return self._make([t[rows] for t in self._tensors()], traits=self.traits.at(rows))
+        return self._with([t[rows] for t in self._by_row()])
 
     def __len__(self) -> int:
         return len(self.top)
@@ -124,11 +130,11 @@ class Summary:
     def multilabel(self) -> bool:
         return self.labels.ndim == 2
 
-    def choices(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Depths, label depths and weights. Each known label of a multi-label row is a choice."""
+    def choices(self, weights: Tensor) -> Choices:
         if not self.multilabel:
-            return self.depths, self.label_depths, weights
+            counts = multiplicities(self.ranks, self.num_classes)
+            return Choices(self.depths, self.label_depths, weights, counts)
         known = self.labels != UNKNOWN
         z, weights = self.whole[known], weights[:, None].expand_as(known)[known]
-        against = torch.where(self.labels[known] == 1, -z, z)
-        return functional.pad(z.abs()[:, None], (1, 0)), against.clamp(min=0), weights
+        against = torch.where(self.labels[known] == 1, -z, z).clamp(min=0)
+        return Choices(functional.pad(z.abs()[:, None], (1, 0)), against, weights, z.new_ones(2))

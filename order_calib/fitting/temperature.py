@@ -4,75 +4,76 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-_SCORES_AT_ONCE = 2**17
+from order_calib.fitting.minimise import chunks
+from order_calib.fitting.summary import Choices
+
 _MAX_STEPS, _PRECISION = 200, 1e-6
 # At the highest temperature, a row's logits span about this much.
 _FLATTEST = 0.01
 # Deeper than this, in temperatures, a class has no mass that float32 could add.
 _NO_MASS = 80
+# The prior on the slope: the labels lie at least as deep as if so much of a typical row were wrong.
+_WRONG_ROWS = 0.5
 
 
-class Fitted(NamedTuple):
+class Temperature(NamedTuple):
     slope: float  # one over the temperature
-    # Why no temperature is best.
-    problem: str | None = None
+    # In nats over all rows: at that slope, and with the scores all but ignored.
+    loss: float
+    flat_loss: float
+    warning: str | None = None
     # Whether another map may still make sense of these rows.
-    hopeful: bool = True
+    can_improve: bool = True
+
+    @property
+    def is_flat(self) -> bool:
+        return self.loss == self.flat_loss
 
 
-def fit_temperature(
-    depths: Tensor, label_depths: Tensor, weights: Tensor, counts: Tensor
-) -> Fitted:
-    """`counts` is how many classes each column of `depths` stands for. A mask is infinite."""
-    weights = weights / weights.sum()
-    target = float(label_depths.double() @ weights)
-    size = max(1, _SCORES_AT_ONCE // depths.shape[1])
-    masked = bool(depths[:, -1].isinf().any())
+def fit_temperature(choices: Choices) -> Temperature:
+    depths, label_depths, weights, counts = choices
+    rows, weights = float(weights.sum()), weights / weights.sum()
+    observed = float(label_depths.double() @ weights)
 
-    def moments(slope: float) -> tuple[float, float]:
-        """The mean over rows of the depth's mean and variance, under the scaled softmax."""
-        mean = variance = 0.0
-        for rows, share in zip(depths.split(size), weights.split(size), strict=True):
-            scaled = (rows * slope).clamp_(max=_NO_MASS)
+    def moments(slope: float) -> tuple[float, float, float]:
+        """The depth's mean and variance under the scaled softmax, and the loss."""
+        sums = weights.new_zeros(3)
+        for part in chunks(depths):
+            scaled = (depths[part] * slope).clamp_(max=_NO_MASS)
             mass = torch.threshold(scaled.neg(), -_NO_MASS, -math.inf).exp_()
             total = (mass @ counts).double()
-            first = (mass.mul_(scaled) @ counts) / total
-            mean += float(first @ share)
-            variance += float(((mass.mul_(scaled) @ counts) / total - first * first) @ share)
-        return mean / slope, variance / slope**2
+            first, second = ((mass.mul_(scaled) @ counts) / total for _ in range(2))
+            sums += torch.stack([first, second - first * first, total.log()]) @ weights[part]
+        mean, variance, log_total = sums.tolist()
+        return mean / slope, variance / slope**2, rows * (log_total + observed * slope)
 
-    live = depths.nan_to_num(posinf=0) if masked else depths
-    sizes = depths.isfinite().float() @ counts if masked else counts.sum()
+    live, sizes = depths, counts.sum()
+    if depths[:, -1].isinf().any():
+        live, sizes = depths.nan_to_num(posinf=0), depths.isfinite().float() @ counts
     uniform = float((live @ (counts / counts.sum())).double() * (counts.sum() / sizes) @ weights)
     if uniform == 0:
-        return Fitted(1.0, "Every row is constant, so no temperature changes anything.", False)
+        return Temperature(
+            1.0, 0.0, 0.0, "Every row is constant, so no temperature changes anything.", False
+        )
     floor, all_wrong = _FLATTEST / uniform, bool((label_depths > 0).all())
-    if target >= moments(floor)[0]:
+    deepest, _, flat_loss = moments(floor)
+    if observed >= deepest:
         cause = "Every row is wrong" if all_wrong else "The logits do no better than chance"
-        return Fitted(
-            floor,
+        warning = (
             f"{cause}, so the calibrator all but ignores the scores. Check the labels, and that "
-            "a higher score means more likely.",
-            not all_wrong,
+            "a higher score means more likely."
         )
+        return Temperature(floor, flat_loss, flat_loss, warning, not all_wrong)
 
-    leads = torch.where(depths > 0, depths, math.inf).amin(1).nan_to_num(posinf=0)
-    problem, margin = None, float(leads.double() @ weights)
-    if target == 0:
-        target = margin / (len(depths) + 2)
-        problem = (
-            "Every row is right, so the best temperature would be 0. It is set as if one row in "
-            f"{len(depths) + 2} were wrong. Fit on rows that the classifier was not trained on."
-        )
-    elif all_wrong:
-        problem = "Every row is wrong, so only a temperature was fitted. Check the labels."
+    leads = torch.threshold(live, 0, math.inf).amin(1).nan_to_num(posinf=0)
+    lead = min(float(leads.double() @ weights), float(leads[leads > 0].median()))
+    target = max(observed, _WRONG_ROWS * lead / (rows + 2 * _WRONG_ROWS))
 
     # Newton's method on the logarithm of the mean depth, inside a bracket.
-    low, high, slope = floor, math.inf, max(floor, 1 / margin)
+    low, high, slope = floor, math.inf, max(floor, 1 / lead)
     for _ in range(_MAX_STEPS):
-        mean, variance = moments(slope)
+        mean, variance, loss = moments(slope)
         low, high = (slope, high) if mean > target else (low, slope)
         step = math.log(mean / target) * mean / variance if min(mean, variance) > 0 else math.nan
         fallback = 4 * low if high == math.inf else math.sqrt(low * high)
@@ -80,4 +81,13 @@ def fit_temperature(
         # Each step squares the error.
         if abs(step) <= _PRECISION**0.5 * slope / 4 or high <= low * (1 + _PRECISION):
             break
-    return Fitted(slope, problem, problem is None)
+    if all_wrong:
+        warning = "Every row is wrong, so only a temperature was fitted. Check the labels."
+    elif observed == 0:
+        warning = (
+            "Every row is right, so the temperature is set as if half a row were wrong. Fit on "
+            "more rows, which the classifier was not trained on."
+        )
+    else:
+        return Temperature(slope, loss, flat_loss)
+    return Temperature(slope, loss, flat_loss, warning, False)

@@ -1,60 +1,96 @@
+"""Measures how much rows err together: their design effect, as survey statisticians call it.
+
+If rows are joined into lots, the squares of the lots' summed errors come to as much as those of the
+rows' own errors, when the rows are independent. For m copies of each row they come to m times that.
+"""
+
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from order_calib.independence import copies, runs
-from order_calib.independence.errors import errors
 from order_calib.independence.traits import Traits
 from order_calib.labelled import Batch
 
+# A first axis with fewer entries would leave too little to deal into folds, or to resample.
+FEWEST_EXAMPLES = 10
+# Neighbours are joined into so many blocks, and then into this many times more, down to pairs.
+_FEWEST_BLOCKS, _FINER = 20, 2
+# An effect is shrunk to none at this many of its standard errors, and hardly at all far beyond.
+_NOISE = 3.0
+# Of several ways to join rows, the one with the highest effect less so many standard errors counts.
+_DOUBT = 2.0
+
 
 class Examples(NamedTuple):
-    numbers: Tensor  # each row's example, from 0 to `total - 1`
-    total: int
-    # What joined rows: any of "groups", "the first axis", "copies" and "runs of neighbours".
+    """Attributes:
+    numbers: Each row's example, from 0 with no gap: its group, or else the row alone.
+    shared: How many of those examples tell as much as an independent one.
+    joined_by: What showed that rows belong together: "groups", "the first axis", "copies" or
+        "runs of neighbours".
+    worth: For each row, its weight as a number of independent rows.
+    equal: A number for each row, which equal rows share.
+    """
+
+    numbers: Tensor
+    shared: float
     joined_by: tuple[str, ...]
+    worth: Tensor
+    equal: Tensor
+
+    @property
+    def total(self) -> int:
+        return max(round((int(self.numbers.max()) + 1) / self.shared), 1)
+
+
+class _Effect(NamedTuple):
+    at_least: float
+    size: float
+    cause: str
+
+
+_NONE = _Effect(1.0, 1.0, "")
 
 
 def find_examples(traits: Traits, grouped_by: str | None) -> Examples:
-    """Joins rows, which must stand in the order that they came in. See `Batch.grouped_by`."""
-    if grouped_by == "groups":
-        return _numbered(traits.group, [grouped_by])
-    original = copies.originals(traits)
-    kept, place = original.unique(return_inverse=True)
-    reasons = ["copies"] if len(kept) < len(original) else []
-    traits = traits.at(kept) if reasons else traits
+    """The rows must stand in the order that they came in. See `Batch.grouped_by`."""
+    traits = traits._replace(weight=traits.weight / traits.weight.max())
+    weights, rows = traits.weight, torch.arange(len(traits.weight), device="cpu")
+    surprises = traits.surprises(traits.prediction)
+    # Uneven weights cost as much as they fall on the rows that tell most.
+    told = surprises.square() + torch.finfo(torch.float32).eps
+    worth = weights * (weights @ told) / (weights.square() @ told)
+    errors, equal = surprises * weights, traits.equal_rows()
 
-    along_axis = len(traits.group.unique()) if grouped_by else 0
-    if along_axis < runs.FEWEST_BLOCKS:
-        blocks = runs.blocks(traits)
-        # A few long sequences of independent rows are no reason to give up on a fit.
-        if blocks is None:
-            return _numbered(place, reasons)
-        if along_axis < 2:
-            return _numbered(blocks[place], [*reasons, "runs of neighbours"])
-    return _numbered(traits.group[place], [*reasons, "the first axis"])
+    names, groups = traits.group.unique(return_inverse=True)
+    if grouped_by and (grouped_by == "groups" or len(names) >= FEWEST_EXAMPLES):
+        joined_by = (grouped_by,) if len(names) < len(rows) else ()
+        return Examples(groups, 1.0, joined_by, worth / _effect(errors, groups, "").size, equal)
 
-
-def _numbered(names: Tensor, reasons: list[str]) -> Examples:
-    distinct, numbers = names.unique(return_inverse=True)
-    return Examples(numbers, len(distinct), tuple(reasons) if len(distinct) < len(names) else ())
+    # Rows that were only sorted, by prediction or by label, are alike in one of these two alone.
+    by_label = traits.surprises(traits.label) * weights
+    runs = min(_of_runs(errors), _of_runs(by_label))
+    _, size, cause = max(runs, _effect(errors, equal, "copies"))
+    return Examples(rows, size, (cause,) if size > 1 else (), worth / size, equal)
 
 
-def design_effect(traits: Traits, examples: Examples, weights: Tensor) -> float:
-    """How many rows tell as much as one independent row: from 1 up to the size of an example."""
-    if not examples.joined_by or examples.total < 2:
-        return 1.0
-    effects = [1.0]
-    for each in errors(traits):
-        weighted = each * weights[:, None]
-        sums = weighted.new_zeros(examples.total, each.shape[1]).index_add(
-            0, examples.numbers, weighted
-        )
-        effects.append(
-            float((sums.var(0).sum() * examples.total / weighted.square().sum()).nan_to_num(1))
-        )
-    return max(effects)
+def _of_runs(errors: Tensor) -> _Effect:
+    rows, blocks, found = torch.arange(len(errors), device="cpu"), _FEWEST_BLOCKS, _NONE
+    while 2 * blocks <= len(rows):
+        found = max(found, _effect(errors, rows * blocks // len(rows), "runs of neighbours"))
+        blocks *= _FINER
+    return found
+
+
+def _effect(errors: Tensor, lots: Tensor, cause: str) -> _Effect:
+    squares = errors.square()
+    excess = float(lots.bincount(errors).square().sum() / squares.sum() - 1)
+    pairs = lots.bincount(squares).square().sum() - squares.square().sum()
+    error = float((2 * pairs.clamp(min=0)).sqrt() / squares.sum())
+    if not excess > _NOISE * error > 0:
+        return _NONE
+    size = 1 + excess - (_NOISE * error) ** 2 / excess
+    return _Effect(1 + (size - 1) / (1 + error) ** _DOUBT, size, cause)
 
 
 def examples_of(batch: Batch) -> Examples:

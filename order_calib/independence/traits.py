@@ -1,4 +1,4 @@
-"""The few numbers of each row by which copies and runs are recognised."""
+"""What a row claimed, and what happened: all that is needed to see rows err together."""
 
 import math
 from typing import NamedTuple
@@ -9,61 +9,51 @@ from torch.nn import functional
 
 from order_calib.labelled import Batch, Chunk
 
-# A row's first scores are added up into this many coordinates.
-_COORDINATES, _SCORES_SEEN = 32, 1024
-_TINY, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+# Rows are compared with those of like confidence, in cells of this many times their count's root.
+_CELL = 2
 
 
 class Traits(NamedTuple):
-    """One entry a row, on the CPU. A multi-label row's labels and predictions are hashed."""
+    """One entry a row, on the CPU."""
 
-    point: Tensor  # close for rows whose scores are close, whatever their level
-    lead: Tensor  # how far the prediction is ahead
-    margin: Tensor  # how far the label is ahead: negative if the row is wrong
-    label: Tensor
+    confidence: Tensor  # the log-odds of the prediction. Equal rows have equal ones
     prediction: Tensor
+    label: Tensor
+    weight: Tensor
     group: Tensor
 
     @classmethod
     def of(cls, batch: Batch, chunk: Chunk) -> "Traits":
-        scores = chunk.scores
-        if batch.probabilities:
-            logs = scores.clamp(min=_TINY).log()
-            scores = logs - (1 - scores).clamp(min=_TINY).log() if batch.multilabel else logs
-        read = _of_labels if batch.multilabel else _of_classes
-        seen, lead, margin, label, prediction = read(scores, chunk.labels)
-        width = min(seen.shape[1], _COORDINATES)
-        point = functional.pad(seen, (0, -seen.shape[1] % width)).unflatten(1, (-1, width)).sum(1)
-        sizes = (t.clamp(-_LARGEST, _LARGEST).float().cpu() for t in (point, lead, margin))
-        return cls._make([*sizes, label.cpu(), prediction.cpu(), batch.groups_of(chunk.numbers)])
+        logits, label = batch.logits(chunk), chunk.labels
+        if batch.multilabel:
+            # As one of several classes: the positive with the highest score, or a class for none.
+            logits, positive = functional.pad(logits, (1, 0)), label == 1
+            scores = logits[:, 1:].masked_fill(~positive, -math.inf)
+            label = (scores.argmax(1) + 1) * positive.any(1)
+        top, prediction = logits.max(1, keepdim=True)
+        confidence = -(logits - top).scatter_(1, prediction, -math.inf).logsumexp(1)
+        found = (t.to("cpu", copy=True) for t in (confidence, prediction[:, 0], label))
+        return cls._make([*found, chunk.weights.clone(), batch.groups_of(chunk.numbers)])
 
-    def at(self, rows: Tensor) -> "Traits":
-        return Traits(*(t[rows] for t in self))
+    def equal_rows(self) -> Tensor:
+        """A number for each row, which equal rows share."""
+        levels = self.confidence.unique(return_inverse=True)[1]
+        return (self.prediction * len(levels) + levels).unique(return_inverse=True)[1]
 
+    def surprises(self, kinds: Tensor) -> Tensor:
+        """Whether each row erred, less how often rows of its confidence and its kind do."""
+        errors = (self.label != self.prediction).double()
+        for cells in (self._cells(torch.zeros_like(kinds)), self._cells(kinds)):
+            errors -= (cells.bincount(errors * self.weight) / cells.bincount(self.weight))[cells]
+        return errors
 
-def _of_classes(scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    top, prediction = scores.max(1, keepdim=True)
-    lead = top[:, 0] - scores.scatter(1, prediction, -math.inf).amax(1)
-    behind = (scores.gather(1, labels[:, None]) - top)[:, 0]
-    seen = (top - scores[:, :_SCORES_SEEN]).clamp(max=_LARGEST).log1p()
-    margin = torch.where(prediction[:, 0] == labels, lead, behind)
-    return seen, lead, margin, labels, prediction[:, 0]
-
-
-def _of_labels(scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    codes = scrambled(torch.arange(1, scores.shape[1] + 1, device=scores.device))
-    margin = torch.where(labels > 0, scores, -scores).amin(1)
-    seen = scores[:, :_SCORES_SEEN].clamp(-_LARGEST, _LARGEST).asinh()
-    hashes = ((cells * codes).sum(1) for cells in (labels > 0, scores > 0))
-    return seen, scores.abs().amin(1), margin, *hashes
-
-
-def scrambled(numbers: Tensor) -> Tensor:
-    """A hash of each int64, with the constants of SplitMix64. Products wrap around."""
-    numbers = _stirred(numbers * -0x61C8864680B583EB, 30) * -0x40A7B892E31B1A47
-    numbers = _stirred(numbers, 27) * -0x6B2FB644ECCEEE15
-    return _stirred(numbers, 31)
-
-
-def _stirred(numbers: Tensor, shift: int) -> Tensor:
-    return numbers ^ ((numbers >> shift) & (2 ** (64 - shift) - 1))
+    def _cells(self, kinds: Tensor) -> Tensor:
+        """Cuts each kind's rows by confidence. More rows make cells both larger and narrower."""
+        count = len(kinds)
+        levels = self.confidence.unique(return_inverse=True)[1]
+        distinct, which, sizes = (kinds * count + levels).unique(
+            return_inverse=True, return_counts=True
+        )
+        before, kind = sizes.cumsum(0) - sizes, distinct // count
+        places = (before - before[torch.searchsorted(kind, kind)]) // math.ceil(_CELL * count**0.5)
+        return (kind * count + places).unique(return_inverse=True)[1][which]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from order_calib import checks
 from order_calib.nn.layers import hidden_widths, mlp
+from order_calib.nn.served import Map
 from order_calib.precision import without_autocast
 from order_calib.reference.modules import restore_masks, without_masks
 from order_calib.reference.weak_order import MASK_LEVEL
@@ -15,7 +16,7 @@ from order_calib.reference.weak_order import MASK_LEVEL
 MAX_MEMBERS = 20
 
 
-class Baseline(nn.Module):
+class Baseline(Map):
     """Temperature scaling plus a learned correction, which starts at zero."""
 
     log_slope: Tensor
@@ -24,6 +25,10 @@ class Baseline(nn.Module):
         super().__init__()
         self.num_classes, self.dim = num_classes, dim
         self.register_buffer("log_slope", torch.zeros(()))
+
+    @property
+    def keeps_order(self) -> bool:
+        return False
 
     def correct(self, scaled: Tensor) -> Tensor:
         raise NotImplementedError

@@ -1,21 +1,16 @@
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks, labelled, torch_private
-from order_calib.maps.class_stage import ClassStage
-from order_calib.maps.curves import Curves
-from order_calib.maps.rank_slopes import RankSlopes
+from order_calib import checks, labelled, resemblance, torch_private
+from order_calib.maps.proportions import Proportions
 from order_calib.maps.report import Report
-from order_calib.nn.diagonal import TableMap
-from order_calib.ops.cumsum_unsort import cumsum_unsort
+from order_calib.nn.served import Map
+from order_calib.ops.dispatch import has_values
 from order_calib.ops.serve_rows import Reading
-from order_calib.ops.sort import sort
-from order_calib.reference.curve import LEAST_PROBABILITY
 from order_calib.reference.weak_order import MASK_LEVEL
 
 # A mask level is -65504 doubled up to this often, which stays above every type's minimum but one.
@@ -33,11 +28,17 @@ class Calibrator(nn.Module):
         report: What the fit chose, and how well that did.
         class_names: One for each class, if the fit was given them.
         mask_level: A logit at or under this is a mask.
+        proportions: What `adapt` needs and sets, or None if an earlier release made the fit.
+        lookalike_share: How much of the fitted scores looked like probabilities, or None if served
+            scores are not checked for being of the wrong kind.
     """
+
+    # Reading a value makes a GPU wait, so there only the first batch is checked.
+    _checked_on_a_device = False
 
     def __init__(
         self,
-        map: nn.Module,
+        map: Map,
         num_classes: int,
         dim: int,
         binary: bool,
@@ -46,6 +47,8 @@ class Calibrator(nn.Module):
         mask_doublings: int = 0,
         class_names: Sequence[str] | None = None,
         report: Report | None = None,
+        proportions: Proportions | None = None,
+        lookalike_share: float | None = None,
     ) -> None:
         super().__init__()
         checks.check_count("num_classes", num_classes, 1 if multilabel else 2, checks.MAX_CLASSES)
@@ -54,6 +57,7 @@ class Calibrator(nn.Module):
         self.binary, self.probabilities, self.multilabel = binary, probabilities, multilabel
         self.mask_doublings, self.report = mask_doublings, report
         self.class_names = checked_names(class_names, num_classes)
+        self.proportions, self.lookalike_share = proportions, lookalike_share
 
     @property
     def mask_level(self) -> float:
@@ -83,40 +87,35 @@ class Calibrator(nn.Module):
 
     def predict_proba(self, logits: Any) -> Tensor:
         """Probabilities in the shape of `logits`. For one score a row, that of class 1."""
-        if torch_private.has_forward_hooks(self):
-            return self._probabilities(self(logits))
-        return self._serve(logits, True)
-
-    def _serve(self, logits: Any, as_probabilities: bool) -> Tensor:
-        x, fitted = labelled.as_scores(logits), self.map
-        lone = self.binary or self.multilabel
-        dim = None
-        if not (lone and x.ndim <= 1 and (self.binary or self.num_classes == 1)):
-            dim = checks.check_rows("logits", x, self.dim)
-            checks.check_classes(x, dim, 1 if self.binary else self.num_classes)
-        # The minimum of float16 is a mask at any level.
-        level = MASK_LEVEL if x.dtype == torch.float16 else self.mask_level
-        if isinstance(fitted, (RankSlopes, ClassStage)) or (lone and isinstance(fitted, Curves)):
-            return fitted.serve(x, dim, Reading(self.probabilities, level, as_probabilities))  # type: ignore[arg-type]
-        if dim is None or self.binary:
-            pair = self._rows(labelled.two_columns(x, self.probabilities), level)
-            out = pair[..., 1] - pair[..., 0]
-        else:
-            out = self._rows(x.movedim(dim, -1), level).movedim(-1, dim).contiguous()
-        return self._probabilities(out) if as_probabilities else out
-
-    def _probabilities(self, out: Tensor) -> Tensor:
+        if not torch_private.has_forward_hooks(self):
+            return self._serve(logits, True)
+        out = self(logits)
         return out.sigmoid() if self.binary or self.multilabel else out.softmax(self.dim)
 
-    def _rows(self, x: Tensor, level: float) -> Tensor:
-        x = strict_log(x) if self.probabilities else x
-        if isinstance(self.map, Curves):
-            return self.map.of_two_columns(x, level)
-        out = self.map(_shrunk(x, self.mask_doublings, level) if self.mask_doublings else x)
-        if isinstance(self.map, TableMap):
-            # The other maps put the top at zero themselves.
-            out = out - out.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(out.dtype).min)
-        return out
+    def _serve(self, logits: Any, as_probabilities: bool) -> Tensor:
+        x, dim = labelled.as_scores(logits, self.multilabel), None
+        columns = 1 if self.binary else self.num_classes
+        if x.ndim > 1 or columns > 1:
+            dim = checks.check_rows("logits", x, self.dim)
+            checks.check_classes(x, dim, columns)
+        else:
+            checks.check_floats("logits", x)
+        if self.lookalike_share is not None and has_values(x):
+            self._check_kind(x, None if self.binary or self.multilabel else dim)
+        proportions = self.proportions
+        shift = proportions.shift if proportions is not None and proportions.adapted else None
+        reading = Reading(self.probabilities, self.mask_doublings, as_probabilities)
+        return self.map.serve(x, dim if columns > 1 else None, reading, shift)
+
+    def _check_kind(self, x: Tensor, dim: int | None) -> None:
+        if not x.is_cpu and (self._checked_on_a_device or torch_private.is_capturing(x)):
+            return
+        if self.probabilities:
+            resemblance.check_probabilities(x)
+        else:
+            resemblance.check_logits(x, dim, self.lookalike_share or 0.0)
+        if not x.is_cpu:
+            self._checked_on_a_device = True
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, dim={self.dim}, probabilities={self.probabilities}"
@@ -132,27 +131,3 @@ def checked_names(names: Sequence[Any] | None, num_classes: int) -> tuple[str, .
             f"{names!r:.200}."
         )
     return texts
-
-
-def strict_log(probabilities: Tensor) -> Tensor:
-    """The logarithm along the last axis, in strict order. Zeros are a finite tie at the bottom.
-
-    A plain logarithm merges neighbouring floats, so this walks down the row with its secants. A row
-    with a negative entry, which cannot be probabilities, becomes NaN.
-    """
-    values, indices = sort(probabilities)
-    logs = torch.where(values < 0, math.nan, values.clamp(min=LEAST_PROBABILITY).log())
-    # Scaled up, no gap is so small that its secant overflows.
-    scaled = values * 2.0**64
-    gaps = scaled[..., :-1] - scaled[..., 1:]
-    secants = (logs[..., :-1] - logs[..., 1:]) / torch.where(gaps > 0, gaps, 1.0)
-    return cumsum_unsort(scaled, indices, torch.cat([secants, logs[..., :1]], -1))
-
-
-def _shrunk(x: Tensor, halvings: int, level: float) -> Tensor:
-    """Brings a lower mask level to that of `oc.nn`, in strict order even through underflow."""
-    values, indices = sort(x)
-    factor = 2.0**-halvings
-    m = torch.cat([torch.full_like(values[..., 1:], factor), values[..., :1] * factor], -1)
-    out = cumsum_unsort(torch.where(values <= level, -math.inf, values), indices, m)
-    return torch.where(x <= level, x.detach().to(out.dtype), out)

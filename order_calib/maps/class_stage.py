@@ -1,14 +1,13 @@
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from order_calib import checks
 from order_calib.maps.rank_slopes import RankSlopes
-from order_calib.ops.serve_rows import Reading
-from order_calib.precision import without_autocast
-from order_calib.reference.weak_order import MASK_LEVEL
+from order_calib.nn.served import Map
+from order_calib.ops.serve_rows import LOGITS, Reading
 
 
-class ClassStage(nn.Module):
+class ClassStage(Map):
     """A map that keeps order, and then a correction for each class, which can change predictions.
 
     Attributes:
@@ -27,24 +26,15 @@ class ClassStage(nn.Module):
         if full:
             self.mixing = nn.Parameter(torch.zeros(first.num_classes, first.num_classes))
 
+    @property
+    def keeps_order(self) -> bool:
+        return False
+
     def forward(self, x: Tensor) -> Tensor:
-        return self._corrected(self.first(x))
+        dim = checks.check_rows("x", x, -1)
+        checks.check_classes(x, dim, self.first.num_classes)
+        return self.serve(x, dim, LOGITS, None)
 
-    def serve(self, x: Tensor, dim: int, reading: Reading) -> Tensor:
-        logits = self.first.serve(x, dim, reading._replace(as_probabilities=False))
-        out = self._corrected(logits.movedim(dim, -1)).movedim(-1, dim).contiguous()
-        return out.softmax(dim) if reading.as_probabilities else out
-
-    def _corrected(self, logits: Tensor) -> Tensor:
-        bias, diagonal, log_softness = (
-            t.to(logits.dtype) for t in (self.bias, self.diagonal, self.log_softness)
-        )
-        seen = evidence(logits, log_softness)
-        with without_autocast(logits):
-            mixed = functional.linear(seen, self.mixing.to(seen.dtype)) if self.full else 0
-        return torch.where(logits <= MASK_LEVEL, logits, logits + bias + diagonal * seen + mixed)
-
-
-def evidence(logits: Tensor, log_softness: Tensor | float) -> Tensor:
-    """Log-probabilities that level off at a floor, so that no mask or far tail moves the rest."""
-    return functional.softplus(logits.clamp(min=MASK_LEVEL).log_softmax(-1) - log_softness)
+    def serve(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
+        stage = self.log_softness, self.bias, self.diagonal, self.mixing if self.full else None
+        return self.first.serve(x, dim, reading, shift, stage)

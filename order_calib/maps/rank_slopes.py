@@ -2,14 +2,14 @@ import torch
 from torch import Tensor, nn
 
 from order_calib import checks
-from order_calib.ops.serve_rows import Reading, serve_rows
+from order_calib.nn.served import Map
+from order_calib.ops.serve_rows import LOGITS, Reading, serve_rows
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes
-from order_calib.reference.weak_order import MASK_LEVEL
 
 MAX_SEGMENTS, MAX_RAMPS = 64, 64
 
 
-class RankSlopes(nn.Module):
+class RankSlopes(Map):
     """The default map for three or more classes. reference/rank_slopes.py gives its formula.
 
     It keeps strict order whatever its weights, and ignores the level of a row.
@@ -46,12 +46,19 @@ class RankSlopes(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         dim = checks.check_rows("x", x, -1)
         checks.check_classes(x, dim, self.num_classes)
-        return self.serve(x, dim, Reading(False, MASK_LEVEL, False))
+        return self.serve(x, dim, LOGITS, None)
 
-    def serve(self, x: Tensor, dim: int, reading: Reading) -> Tensor:
-        return serve_rows(
-            x, self.knots, self.weights, self.class_weights, self.sizes, self.head, dim, reading
-        )
+    def serve(
+        self,
+        x: Tensor,
+        dim: int | None,
+        reading: Reading,
+        shift: Tensor | None,
+        stage: tuple[Tensor | None, ...] = (None,) * 4,
+    ) -> Tensor:
+        assert dim is not None
+        tensors = self.knots, self.weights, self.class_weights, *stage, shift
+        return serve_rows(x, tensors, self.sizes, self.head, dim, reading)
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, head={self.head}, by_class={self.by_class}"

@@ -31,6 +31,8 @@ class Report:
     examples: int | None = None
     # The "nll", "brier" and "ece" of the "raw" scores, of the "temperature" and of the "result".
     metrics: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    # What `adapt` was given or estimated: each class's share, or each label's share of positives.
+    proportions: tuple[float, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -41,7 +43,7 @@ class Report:
     @classmethod
     def from_json(cls, text: str) -> "Report":
         fields: dict[str, Any] = json.loads(text)
-        fields.update({name: tuple(fields[name]) for name in ("gain_interval", "notes")})
+        fields.update({name: tuple(v) for name, v in fields.items() if isinstance(v, list)})
         return cls(**fields)
 
     def __str__(self) -> str:
@@ -72,4 +74,7 @@ class Report:
                 f"Gain over temperature scaling in {self.folds} folds: {self.gain:.5f} "
                 f"(95 % interval {low:.5f} to {high:.5f})."
             )
+        if self.proportions is not None:
+            shares = ", ".join(f"{share:.3g}" for share in self.proportions)
+            lines.append(textwrap.shorten(f"Adapted to the proportions {shares}.", 100))
         return "\n".join([*lines, *(textwrap.fill(f"Note: {note}", 100) for note in self.notes)])

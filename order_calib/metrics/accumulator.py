@@ -3,9 +3,10 @@ from typing import Any
 
 from torch import Tensor, distributed
 
-from order_calib.labelled import Batch, Resemblance
+from order_calib.labelled import Batch
 from order_calib.metrics import scoring
 from order_calib.metrics.bins import Bins, add_up, equal_width
+from order_calib.resemblance import Resemblance
 
 _MEANS = ("nll", "brier", "accuracy")
 
@@ -57,7 +58,7 @@ class Accumulator:
         total: dict[str, Tensor] = {}
         for chunk in batch.chunks():
             if self._reading["probabilities"] is None:
-                resemblance = resemblance.with_chunk(batch, chunk)
+                resemblance += batch.resemblance(chunk)
             rows = scoring.score(batch, chunk)
             sums = {name: (getattr(rows, name) * rows.claims.weight).sum() for name in _MEANS}
             sums[curve] = add_up(rows.claims.pooled(), self._edges)[:, 0]

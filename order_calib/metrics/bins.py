@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from order_calib import checks
+from order_calib.independence.examples import Examples
 from order_calib.metrics.scoring import Claims
 
 MAX_BINS = 10_000
@@ -76,10 +77,10 @@ class Curve(NamedTuple):
     size: Tensor
 
     @classmethod
-    def of(cls, claims: Claims, examples: Tensor, edges: Tensor) -> "Curve":
-        """Pools all events. `examples` numbers each row's independent example."""
+    def of(cls, claims: Claims, examples: Examples, edges: Tensor) -> "Curve":
+        """Pools all events."""
         known = claims.weight.flatten() > 0
-        examples = examples[:, None].expand_as(claims.weight).flatten()[known]
+        numbers = examples.numbers[:, None].expand_as(claims.weight).flatten()[known]
         claims = Claims._make(t[known] for t in claims.pooled())
         place, bin_of = places(claims, edges)[0].unique(return_inverse=True)
         probability, happened, weight = (t[:, 0].double() for t in claims)
@@ -87,14 +88,15 @@ class Curve(NamedTuple):
         claimed, share = (bin_of.bincount(weight * t) / total for t in (probability, happened))
 
         # Rows of one example that share a bin err together, by one correlation for all bins.
-        pairs, pair_of = (examples * len(place) + bin_of).unique(return_inverse=True)
+        pairs, pair_of = (numbers * len(place) + bin_of).unique(return_inverse=True)
         alone = bin_of.bincount(weight.square())
         together = (pairs % len(place)).bincount(pair_of.bincount(weight).square()) - alone
         misses = weight * (happened - share[bin_of])
         covariance = pair_of.bincount(misses).square().sum() - misses.square().sum()
         most = (together * share * (1 - share)).sum()
         correlation = (covariance / most).clamp(0, 1) if most > 0 else 1.0
-        return cls(place, total, claimed, share, total.square() / (alone + correlation * together))
+        size = total.square() / (alone + correlation * together) / examples.shared
+        return cls(place, total, claimed, share, size)
 
     def error(self) -> float:
         return float(self.weight @ (self.claimed - self.happened).abs() / self.weight.sum())

@@ -1,5 +1,6 @@
 """Several outputs scored on the same rows, with the uncertainty of each figure."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.independence import examples_of
+from order_calib.independence.examples import examples_of
 from order_calib.independence.student import Z
 from order_calib.labelled import Batch
 from order_calib.metrics import scoring
@@ -16,6 +17,7 @@ from order_calib.metrics.comparison import Comparison
 from order_calib.metrics.intervals import Estimate, Resampler
 from order_calib.metrics.scoring import Claims, Probabilities
 
+MAX_SEGMENTS = 1000
 _HIGHEST = {"nll": math.inf, "brier": 2.0}
 
 
@@ -31,6 +33,7 @@ def compare(
     outputs: Mapping[str, Any],
     labels: Any,
     *,
+    by: Any = None,
     groups: Any = None,
     sample_weight: Any = None,
     probabilities: Probabilities = None,
@@ -45,7 +48,8 @@ def compare(
     Args:
         outputs: Scores by name, all of one shape.
         labels: One class number a row, or with `multilabel`, a 0 or 1 for each score.
-        groups: Each row's independent example. By default they are found as `fit` finds them.
+        by: A name for each row's segment, such as its region. Each is also compared on its own.
+        groups: Each row's independent example, as for `fit`.
         probabilities: As in `Accumulator`, for all the outputs, or in a dict by name.
         seed: Decides the resampling.
 
@@ -59,31 +63,56 @@ def compare(
     batches = scoring.named_batches(
         outputs, probabilities, labels, sample_weight, groups, **reading
     )
+    segments = {} if by is None else next(iter(batches.values()))[0].segments(by)
+    if len(segments) > MAX_SEGMENTS:
+        raise ValueError(
+            f"by may name up to {MAX_SEGMENTS} segments, and it names {len(segments)}. Join the "
+            "small ones. For rows that are not independent, use groups."
+        )
+    whole = _compared(batches, edges, seed)
+    parts = {
+        segment: {name: (batch.only(rows), False) for name, (batch, _) in batches.items()}
+        for segment, rows in segments.items()
+    }
+    return dataclasses.replace(
+        whole, segments={segment: _compared(part, edges, seed) for segment, part in parts.items()}
+    )
+
+
+def _compared(
+    batches: Mapping[str, tuple[Batch, bool | None]], edges: Tensor, seed: int
+) -> Comparison:
     scored = {}
     for name, (batch, said) in batches.items():
         with scoring.naming(name, len(batches)):
             scored[name] = _rows(batch, said, edges)
     baseline, *others = scored
     first, examples = scored[baseline], examples_of(batches[baseline][0])
-    resampler = Resampler(examples.numbers, first.claims.weight.sum(1), seed)
+    resampler = Resampler(examples, first.claims.weight.sum(1), seed)
 
-    metrics, differences, changed, eces, draws = {}, {}, {}, {}, {}
+    metrics, differences, changed, draws = {}, {}, {}, {}
     for name, rows in scored.items():
-        curve = Curve.of(rows.claims, examples.numbers, edges)
+        curve = Curve.of(rows.claims, examples, edges)
         mean, deviation = curve.error_by_chance()
-        eces[name] = curve.error()
+        by_chance = Estimate(mean, mean - Z * deviation, mean + Z * deviation)
         draws[name] = resampler.absolute_sums(_gaps(rows.claims), places(rows.claims, edges).T)
         metrics[name] = {m: _estimate(resampler, m, terms) for m, terms in rows.terms.items()} | {
-            "ece": resampler.around(eces[name], float(draws[name].std())).clipped(0, 1),
-            "ece_if_calibrated": Estimate(mean, max(mean - Z * deviation, 0), mean + Z * deviation),
+            "ece": resampler.around(curve.error(), float(draws[name].std())).clipped(0, 1),
+            "ece_if_calibrated": by_chance.clipped(0, 1),
         }
     for name in others:
-        differences[name] = {
+        ours, theirs = metrics[name], metrics[baseline]
+        found = {
             m: (resampler.studentised if m in _HIGHEST else resampler.symmetric)(t - first.terms[m])
             for m, t in scored[name].terms.items()
         }
         error = float((draws[name] - draws[baseline]).std())
-        differences[name]["ece"] = resampler.around(eces[name] - eces[baseline], error)
+        found["ece"] = resampler.around(ours["ece"].value - theirs["ece"].value, error)
+        # A difference reaches no further than the two intervals allow.
+        differences[name] = {
+            m: estimate.clipped(ours[m].low - theirs[m].high, ours[m].high - theirs[m].low)
+            for m, estimate in found.items()
+        }
         changed[name] = int((scored[name].predictions != first.predictions).sum())
     count = len(examples.numbers)
     return Comparison(metrics, differences, changed, count, examples.total, examples.joined_by)
@@ -91,7 +120,7 @@ def compare(
 
 def _estimate(resampler: Resampler, metric: str, terms: Tensor) -> Estimate:
     if metric in _HIGHEST:
-        return resampler.studentised(terms).clipped(0, _HIGHEST[metric])
+        return resampler.studentised(terms, positive=True).clipped(0, _HIGHEST[metric])
     if metric == "accuracy":
         return resampler.share(terms)
     return resampler.symmetric(terms).clipped(0, 1)

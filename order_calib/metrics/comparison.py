@@ -32,6 +32,7 @@ class Comparison:
         rows: How many rows were scored.
         examples: How many independent examples those are.
         joined_by: What showed that rows belong to one example.
+        segments: The comparison for each name in `by`.
     """
 
     metrics: dict[str, dict[str, Estimate]]
@@ -40,15 +41,17 @@ class Comparison:
     rows: int
     examples: int
     joined_by: tuple[str, ...]
+    segments: dict[str, "Comparison"] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         def plain(found: dict[str, dict[str, Estimate]]) -> dict[str, Any]:
             return {name: {m: e._asdict() for m, e in own.items()} for name, own in found.items()}
 
-        return dataclasses.asdict(self) | {
+        return vars(self) | {
             "metrics": plain(self.metrics),
             "differences": plain(self.differences),
             "joined_by": list(self.joined_by),
+            "segments": {name: segment.to_dict() for name, segment in self.segments.items()},
         }
 
     def __repr__(self) -> str:
@@ -69,13 +72,15 @@ class Comparison:
                 rows.append(f"<tr>{''.join(cells)}</tr>")
         return f"<table>{''.join(rows)}</table><p>{html.escape(self._caption())}</p>"
 
-    def _blocks(self) -> list[list[list[str]]]:
+    def _blocks(self, heading: str = "") -> list[list[list[str]]]:
         first, *others = names = list(self.metrics)
-        blocks = [[["", *map(str, names)], *_lines(self.metrics, "")]]
+        blocks = [[[heading, *map(str, names)], *_lines(self.metrics, "")]]
         if others:
             lines = [[title, "", *cells] for title, *cells in _lines(self.differences, "+")]
             counts = ["Changed predictions", "", *(str(self.changed[name]) for name in others)]
             blocks.append([[f"Less {first}", "", *map(str, others)], *lines, counts])
+        for name, segment in self.segments.items():
+            blocks += segment._blocks(f"{name}: {segment.rows:,} rows")
         return blocks
 
     def _caption(self) -> str:

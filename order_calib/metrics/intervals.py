@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from order_calib.independence.examples import Examples
 from order_calib.independence.student import Z, student_95
 
 # With fewer examples, there is too little to resample, and intervals are Student's.
@@ -32,26 +33,27 @@ class Resampler:
     """Draws examples with replacement, and uses the same draws for every figure.
 
     A mean is given by its `terms`: each row's value times its weight.
-
-    Args:
-        examples: Each row's independent example, numbered from 0 with no gap.
-        weights: Each row's weight.
     """
 
-    def __init__(self, examples: Tensor, weights: Tensor, seed: int) -> None:
-        generator, count = torch.Generator().manual_seed(seed), int(examples.max()) + 1
+    def __init__(self, examples: Examples, weights: Tensor, seed: int) -> None:
+        numbers, self._widening = examples.numbers, math.sqrt(examples.shared)
+        generator, count = torch.Generator().manual_seed(seed), int(numbers.max()) + 1
         self._lots = lots = min(count, _MOST_LOTS)
-        self._lot = torch.randperm(count, generator=generator, device="cpu")[examples] % lots
+        self._lot = torch.randperm(count, generator=generator, device="cpu")[numbers] % lots
         self._weights = self._lot.bincount(weights)
-        self._even_size = float(weights.sum() ** 2 / examples.bincount(weights).square().sum())
+        squares = numbers.bincount(weights).square().sum()
+        self._even_size = float(weights.sum() ** 2 / squares) / examples.shared
         drawn = torch.randint(lots, (_RESAMPLES, lots), generator=generator, device="cpu")
         ones = weights.new_ones(()).expand(drawn.shape)
         self._counts = weights.new_zeros(drawn.shape).scatter_add_(1, drawn, ones)
 
-    def studentised(self, terms: Tensor) -> Estimate:
+    def studentised(self, terms: Tensor, *, positive: bool = False) -> Estimate:
         """The bootstrap of a mean over its own standard error, which holds up under skew."""
         value, misses, error = self._spread(terms)
         plain = self.around(value, error)
+        if positive and value > 0 and self._lots >= FEWEST_TO_RESAMPLE:
+            # Student's interval for the logarithm, which cannot reach 0.
+            plain = plain._replace(low=value * math.exp(plain.low / value - 1))
         if self._lots < FEWEST_TO_RESAMPLE or not math.isfinite(error):
             return plain
         weights = self._weights
@@ -62,7 +64,7 @@ class Resampler:
         errors = variances.clamp(min=0).sqrt() / weight
         # A draw that misses the few rows that differ has no spread to be measured by.
         steps = torch.where(variances > _ROUNDING * squares, shifts * error / errors, shifts)
-        below, above = steps.quantile(steps.new_tensor(_TAILS)).tolist()
+        below, above = (steps.quantile(steps.new_tensor(_TAILS)) * self._widening).tolist()
         # Skew lengthens one side, and with few examples it shortens the other too far.
         return Estimate(value, min(value - above, plain.low), max(value - below, plain.high))
 
@@ -95,7 +97,8 @@ class Resampler:
         """Student's interval, from the spread that resampling gives to a value."""
         if self._lots == 1:
             return Estimate(value, math.nan, math.nan)
-        reach = student_95(self._lots - 1) * error * math.sqrt(self._lots / (self._lots - 1))
+        error *= self._widening * math.sqrt(self._lots / (self._lots - 1))
+        reach = student_95(self._lots - 1) * error
         return Estimate(value, value - reach, value + reach)
 
     def _spread(self, terms: Tensor) -> tuple[float, Tensor, float]:

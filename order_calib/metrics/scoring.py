@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.labelled import UNKNOWN, Batch, Chunk, Resemblance, as_scores, has_one_score
+from order_calib.labelled import UNKNOWN, Batch, Chunk, as_scores, has_one_score
+from order_calib.resemblance import Resemblance, WrongKindError
 
 NO_ROWS = "There are no rows to score: none were given, or all are ignored or have weight 0."
 # For several outputs: one answer for all, or one for each name.
@@ -87,7 +88,7 @@ def score_all(batch: Batch, probabilities: bool | None) -> Iterator[tuple[Chunk,
     resemblance, empty = Resemblance(), True
     for chunk in batch.chunks():
         if probabilities is None:
-            resemblance = resemblance.with_chunk(batch, chunk)
+            resemblance += batch.resemblance(chunk)
         empty = False
         yield chunk, score(batch, chunk)
     if empty:
@@ -97,7 +98,7 @@ def score_all(batch: Batch, probabilities: bool | None) -> Iterator[tuple[Chunk,
 
 def unlabelled(scores: Any, dim: int, multilabel: bool, probabilities: bool | None) -> Batch:
     """Scores with every label 0, to check them or to read their claims."""
-    scores = as_scores(scores)
+    scores = as_scores(scores, multilabel)
     alone = multilabel or has_one_score(scores, dim)
     labels = torch.zeros(scores.shape if alone else scores.select(dim, 0).shape, device="cpu")
     return Batch(
@@ -152,4 +153,4 @@ def naming(name: str, outputs: int) -> Iterator[None]:
         if outputs == 1:
             raise
         alone = f" To say so of one output, pass probabilities={{{name!r}: ...}}."
-        raise ValueError(f"{name}: {error}" + alone * ("probabilities=" in str(error))) from None
+        raise ValueError(f"{name}: {error}" + alone * isinstance(error, WrongKindError)) from None

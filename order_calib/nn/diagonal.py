@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from order_calib import checks
 from order_calib.nn.integrand import Integrand
 from order_calib.nn.layers import Hidden, hidden_widths
+from order_calib.nn.served import Map
 from order_calib.ops.integrate import integrate
 from order_calib.ops.lookup import lookup
 
@@ -27,7 +28,7 @@ def _checked_knots(first_knot: int, exponent: int) -> tuple[int, int]:
     return first_knot, exponent
 
 
-class TableMap(nn.Module):
+class TableMap(Map):
     """A piecewise linear map in weak order: no inversion, and the same set of largest entries."""
 
     def __init__(self, dim: int, first_knot: int, exponent: int) -> None:
@@ -43,6 +44,11 @@ class TableMap(nn.Module):
         table = self.build_table(checks.result_type(x))
         checks.check_same_device("the module", table, "x", x)
         return lookup(x, table, dim, self.first_knot, self.exponent)
+
+    def map_for_serving(self, rows: Tensor) -> Tensor:
+        """With the top at zero, where softmax cannot merge it with the next."""
+        out = self(rows)
+        return out - out.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(out.dtype).min)
 
 
 class Temperature(TableMap):
@@ -171,3 +177,10 @@ class Diagonal(TableMap):
         with torch.no_grad():
             frozen.table = self.build_table(checks.result_type(next(self.parameters())))
         return frozen
+
+
+def secants(diagonal: TableMap, knots: Tensor, slope: Tensor | float, shortest: float) -> Tensor:
+    """An elementwise map's slopes between knots, as multiples of `slope`. It is 1 at a tie."""
+    images = diagonal(knots)
+    rises, gaps = images[..., :-1] - images[..., 1:], knots[..., :-1] - knots[..., 1:]
+    return (rises + shortest) / (gaps * slope + shortest)

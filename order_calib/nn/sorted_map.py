@@ -1,8 +1,9 @@
 """What every module shares that scales the gaps of a sorted row."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from order_calib import checks
+from order_calib.nn.served import Map
 from order_calib.ops.map_head import map_head
 from order_calib.ops.map_rows import map_rows
 from order_calib.ops.sort import sort
@@ -14,7 +15,7 @@ def useful_head(head: int | None, num_classes: int) -> int | None:
     return head if head is not None and head < num_classes else None
 
 
-class SortedMap(nn.Module):
+class SortedMap(Map):
     """Sorts each row or its head, asks `slopes` how to scale each gap, and writes the row back."""
 
     # Whether the largest result is 0, with a margin over the next. Otherwise it is the largest

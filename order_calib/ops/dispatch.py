@@ -80,7 +80,7 @@ class Op(abc.ABC):
 
 
 class ServingOp(Op):
-    """An op whose kernel only runs forward. Its gradients are those of its reference."""
+    """An op with no registered backward pass. By default its gradients are its reference's."""
 
     def backward(
         self,
@@ -175,6 +175,18 @@ def _route(tensors: Tensors) -> Backend | str:
     return backend
 
 
+def has_values(x: Tensor) -> bool:
+    """Whether `x` holds numbers that Python may read, with nothing tracing it."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) not in _PLAIN
+        or x.is_meta
+        or torch_private.in_func_transform()
+        or torch_private.in_jit_trace()
+        or torch_private.dispatch_modes()
+    ) and bool(x.numel())
+
+
 @torch.compiler.assume_constant_result
 def _is_exporting() -> bool:
     # Asked outside the trace, because torch 2.11's compiler answers yes under torch.compile too.
@@ -199,11 +211,10 @@ def _backward(
 ) -> Gradients:
     if grad is None:
         return [None] * len(wanted)
-    by_reference = torch.is_grad_enabled() or isinstance(op, ServingOp)
-    route = _REFERENCE if by_reference else _route((grad, *saved))
+    route = _REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
     if not isinstance(route, str):
         return op.backward(route, grad, saved, options, wanted)
-    if route == _REFERENCE:
+    if route == _REFERENCE or isinstance(op, ServingOp):
         return op.reference_backward(grad, saved, options, wanted)
     return _spread(op.registered_backward(grad, list(saved), list(wanted), *options), wanted)
 

@@ -10,12 +10,14 @@ from order_calib.reference.weak_order import MARGIN, with_gradient_of
 
 # A probability under this is read as this.
 LEAST_PROBABILITY = torch.finfo(torch.float32).tiny
+# A probability this far outside 0 to 1 has only been rounded.
+OVERSHOOT = 1e-3
 
 
 def log_odds(probabilities: Tensor) -> Tensor:
     """Finite from 0 to 1, and NaN outside."""
     sides = torch.stack([probabilities, 1 - probabilities])
-    logs = torch.where(sides < 0, math.nan, sides.clamp(min=LEAST_PROBABILITY).log())
+    logs = torch.where(sides < -OVERSHOOT, math.nan, sides.clamp(min=LEAST_PROBABILITY).log())
     return logs[0] - logs[1]
 
 
@@ -47,4 +49,21 @@ def curve(
     )
     out = with_gradient_of(torch.where(rise.isfinite(), rise, 0.0) + offsets, apart + offsets)
     out = torch.where(z > mask_level, out, torch.minimum(out, z).detach())
-    return torch.where(z < math.inf, out, math.nan)
+    return torch.where(z < math.inf, out, z.detach())
+
+
+def two_columns(
+    x: Tensor, curves: tuple[Tensor, Tensor, Tensor], probabilities: bool, mask_level: float
+) -> Tensor:
+    """Maps the difference of two classes' logits, along the last axis. The larger result is 0."""
+    valid = (x < math.inf) & (x >= -OVERSHOOT) if probabilities else x < math.inf
+    live, largest = x > (-math.inf if probabilities else mask_level), torch.finfo(x.dtype).max
+    first, second = torch.where((live & valid).all(-1, keepdim=True), x, 1.0).split(1, -1)
+    z = (second - first).clamp(-largest, largest)
+    if probabilities:
+        odds = second.clamp(min=LEAST_PROBABILITY).log() - first.clamp(min=LEAST_PROBABILITY).log()
+        z = with_gradient_of(odds, torch.where(odds == 0, z, odds))
+    ahead = curve(z, *curves, -math.inf)
+    # At a tie the gradient is that of the stable order, where the first is ahead.
+    out = torch.where(ahead > 0, functional.pad(-ahead, (0, 1)), functional.pad(ahead, (1, 0)))
+    return torch.where(valid.all(-1, keepdim=True), torch.where(live, out, x.detach()), math.nan)

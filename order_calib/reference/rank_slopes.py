@@ -68,7 +68,7 @@ class Weights(NamedTuple):
         return torch.cat([part.flatten() for part in self])
 
 
-class Seen(NamedTuple):
+class Features(NamedTuple):
     """What the weights act on."""
 
     secants: Tensor  # (..., segments): the slopes of `leak` and `bend`
@@ -93,7 +93,7 @@ def log1p(x: Tensor) -> Tensor:
     return torch.where(x < 0.01, x * (1 - x * (1 / 2 - x / 3)), x.log1p())
 
 
-def see(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: Weights) -> Seen:
+def features_of(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: Weights) -> Features:
     """`depths` are those of the knots, with a mask at the depth of the last other knot."""
     scaled = (depths * weights.log_slope.exp()).clamp(max=_DEEPEST)
     reach = weights.reach.abs()
@@ -106,7 +106,7 @@ def see(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: Weights) -
     logs, count = bent.log1p(), classes.shape[-1] - 1
     row_ramps = logs.index_select(-1, ramp_knots).clamp(*weights.row_edges.unbind(1))
     middles = (logs[..., :-1] + logs[..., 1:]) / 2
-    return Seen(
+    return Features(
         secants * kept,
         functional.pad(row_ramps, (0, 1), value=1.0),
         middles[..., None].clamp(*weights.gap_edges.unbind(1)),
@@ -116,17 +116,17 @@ def see(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: Weights) -
     )
 
 
-def log_factors(seen: Seen, weights: Weights, class_weights: Tensor | None) -> Tensor:
+def log_factors(features: Features, weights: Weights, class_weights: Tensor | None) -> Tensor:
     """How far each segment's slope is from the bend's. Rows are (rows, ...), after any folds."""
-    controls = seen.row_ramps @ weights.row_weights
-    if seen.gap_ramps.shape[-1]:
-        by_depth = torch.tensordot(weights.gap_weights, seen.gap_ramps, ([-1], [-1]))
+    controls = features.row_ramps @ weights.row_weights
+    if features.gap_ramps.shape[-1]:
+        by_depth = torch.tensordot(weights.gap_weights, features.gap_ramps, ([-1], [-1]))
     else:  # ONNX cannot load a product over an empty axis
         by_depth = controls.new_zeros(*controls.shape[:-1], len(weights.basis))
     if class_weights is None:
         return _plus_product(by_depth, controls, weights.basis.T)
 
-    classes = seen.classes
+    classes = features.classes
 
     def own(column: int) -> Tensor:
         table = class_weights[..., column]
@@ -138,7 +138,7 @@ def log_factors(seen: Seen, weights: Weights, class_weights: Tensor | None) -> T
     by_class = (
         own(ABOVE)[..., :-1]
         + own(BELOW)[..., 1:]
-        + (bias[..., :-1] - bias[..., 1:]) * seen.closeness
+        + (bias[..., :-1] - bias[..., 1:]) * features.closeness
     )
     leading = torch.eye(
         by_class.shape[-1], weights.basis.shape[0], dtype=controls.dtype, device=controls.device

@@ -1,19 +1,21 @@
 """The default calibrator, from scores to logits."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from order_calib import checks
 from order_calib.precision import without_autocast
 from order_calib.reference import head as heads
 from order_calib.reference import rank_slopes
-from order_calib.reference.curve import LEAST_PROBABILITY
+from order_calib.reference.curve import LEAST_PROBABILITY, OVERSHOOT
 from order_calib.reference.rank_slopes import Sizes, Weights
 from order_calib.reference.repair import repair
 from order_calib.reference.rows import sort
-from order_calib.reference.weak_order import MARGIN, just_under, with_gradient_of
+from order_calib.reference.weak_order import MARGIN, MASK_LEVEL, just_under, with_gradient_of
 
 
 def serve_rows(
@@ -29,7 +31,7 @@ def serve_rows(
     """The twin of `ops.serve_rows.serve_rows`, along the last axis."""
     x = x.to(checks.result_type(x))
     largest = torch.finfo(x.dtype).max
-    valid = (x < math.inf) & (x >= 0) if probabilities else x < math.inf
+    valid = (x < math.inf) & (x >= -OVERSHOOT) if probabilities else x < math.inf
     spoiled = ~valid.all(-1, keepdim=True)
     scores = torch.where(spoiled, 0.0, x)
     logits = scores.clamp(min=LEAST_PROBABILITY).log() if probabilities else scores
@@ -84,9 +86,11 @@ def _slopes(
     depths = rank_slopes.known_depths(
         values[:, :1] - values.index_select(1, ranks), live.index_select(1, ranks)
     )
-    seen = rank_slopes.see(depths, indices[:, : sizes.class_gaps + 1], ramp_knots, weights)
-    factors = rank_slopes.factors(rank_slopes.log_factors(seen, weights, class_weights))
-    slopes = factors * seen.secants * weights.log_slope.exp()
+    features = rank_slopes.features_of(
+        depths, indices[:, : sizes.class_gaps + 1], ramp_knots, weights
+    )
+    factors = rank_slopes.factors(rank_slopes.log_factors(features, weights, class_weights))
+    slopes = factors * features.secants * weights.log_slope.exp()
     return slopes.index_select(
         1, segment_under(ranks, torch.arange(width, device=ranks.device))
     ).reshape(shape)
@@ -95,3 +99,22 @@ def _slopes(
 def segment_under(knot_ranks: Tensor, ranks: Tensor) -> Tensor:
     """The segment that holds the gap under each of `ranks`. The last one has no end."""
     return (knot_ranks[1:-1] <= ranks[:, None]).sum(1)
+
+
+def evidence(logits: Tensor, log_softness: Tensor | float) -> Tensor:
+    """Log-probabilities that level off at a floor, so that no mask or far tail moves the rest."""
+    return functional.softplus(logits.clamp(min=MASK_LEVEL).log_softmax(-1) - log_softness)
+
+
+def corrected(logits: Tensor, correction: Sequence[Tensor | None]) -> Tensor:
+    """Applies the tensors of a `maps.ClassStage` and then a shift, where they are given."""
+    softness, bias, diagonal, mixing, shift = (
+        t if t is None else t.to(logits.dtype) for t in correction
+    )
+    out = logits
+    if not (softness is None or bias is None or diagonal is None):
+        seen = evidence(logits, softness)
+        with without_autocast(logits):
+            out = out + bias + diagonal * seen + (0 if mixing is None else seen @ mixing.T)
+    out = out if shift is None else out + shift[0]
+    return out if out is logits else torch.where(logits <= MASK_LEVEL, logits, out)

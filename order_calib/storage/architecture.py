@@ -7,13 +7,14 @@ from torch import Tensor
 
 from order_calib import nn
 from order_calib.maps.baselines import Affine, Unconstrained
-from order_calib.maps.blend import Blend, RankNetwork
 from order_calib.maps.built import built
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.class_stage import ClassStage
 from order_calib.maps.curves import Curves
 from order_calib.maps.ensemble import Ensemble
+from order_calib.maps.proportions import Proportions
 from order_calib.maps.rank_slopes import RankSlopes
+from order_calib.storage.blend import Blend, RankNetwork
 
 _MAX_MODULES = 256
 
@@ -22,7 +23,8 @@ KINDS: dict[type[torch.nn.Module], list[str]] = {
     kind: keywords.split()
     for kind, keywords in {
         Calibrator: "map num_classes dim binary probabilities multilabel mask_doublings "
-        "class_names",
+        "class_names proportions lookalike_share",
+        Proportions: "choices classes adapted",
         RankSlopes: "num_classes head sizes by_class",
         Curves: "num_labels num_knots",
         ClassStage: "first full",

@@ -14,12 +14,12 @@ from torch import Tensor
 from order_calib.files import replacing
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.report import Report
-from order_calib.storage import version_1
+from order_calib.storage import version_1, version_2
 from order_calib.storage.architecture import KINDS, describe, rebuild
 
 FORMAT = "order_calib"
-VERSION = 2
-# A safetensors file starts with the length of its header, in so many bytes.
+VERSION = 3
+# A safetensors file starts with the length of its header, in so many bytes, and pads it to them.
 _LENGTH_BYTES = 8
 
 
@@ -70,13 +70,22 @@ def to_bytes(module: torch.nn.Module) -> bytes:
     metadata = {"format": FORMAT, "version": str(VERSION), "architecture": text}
     if isinstance(module, Calibrator) and module.report is not None:
         metadata["report"] = module.report.to_json()
-    return safetensors.torch.save(tensors, metadata | {"checksum": _checksum(metadata, tensors)})
+    data = safetensors.torch.save(tensors, metadata | {"checksum": _checksum(metadata, tensors)})
+    # safetensors writes the metadata in a random order, and one calibrator should be one file.
+    header, body = _split(data)
+    ordered = json.dumps(header, sort_keys=True, separators=(",", ":")).encode()
+    ordered += b" " * (-len(ordered) % _LENGTH_BYTES)
+    return len(ordered).to_bytes(_LENGTH_BYTES, "little") + ordered + body
+
+
+def _split(data: bytes) -> tuple[dict[str, Any], bytes]:
+    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    return json.loads(data[_LENGTH_BYTES:end]), data[end:]
 
 
 def from_bytes(data: bytes, name: object) -> Any:
     try:
-        length = int.from_bytes(data[:_LENGTH_BYTES], "little")
-        metadata = json.loads(data[_LENGTH_BYTES : _LENGTH_BYTES + length])["__metadata__"]
+        metadata = _split(data)[0]["__metadata__"]
         _check_format(name, metadata)
         tensors = safetensors.torch.load(data)
         architecture, checksum = (
@@ -88,6 +97,8 @@ def from_bytes(data: bytes, name: object) -> Any:
             tensors |= version_1.added_tensors(architecture["module"])
         elif checksum != _checksum(metadata, tensors):
             raise ValueError("Its contents do not match its checksum.")
+        elif metadata["version"] == "2":
+            architecture = version_2.migrate(architecture)
         module = rebuild(architecture, tensors)
         if "report" in metadata:
             module.report = Report.from_json(metadata["report"])

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from order_calib.storage import version_2
+
 # Where the classes of a version 1 pickle stood. Those of `oc.nn` have not moved.
 CLASSES = {
     "order_calib.fitting.calibrator": ["Calibrator"],
@@ -21,7 +23,8 @@ CLASSES = {
 def added_keywords(kind: str, old: dict[str, Any]) -> dict[str, Any]:
     match kind:
         case "Calibrator":
-            return {"multilabel": False, "mask_doublings": 0, "class_names": None}
+            added = {"multilabel": False, "mask_doublings": 0, "class_names": None}
+            return added | version_2.ADDED_TO_CALIBRATOR
         case "Blend":
             return {
                 "value_ranks": [rank for rank in (0, 1, 2, 4, 8) if rank < old["num_knots"]],

@@ -6,58 +6,47 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib.fitting.cross_validation import Candidate, Trained
-from order_calib.fitting.families import networks, slopes
-from order_calib.fitting.family import Family
-from order_calib.fitting.folds import Folds
+from order_calib.fitting.method import Method
+from order_calib.fitting.methods import networks, slopes
 from order_calib.fitting.minimise import minimise, with_gradient
-from order_calib.independence import Examples
+from order_calib.fitting.shrink import shrink
+from order_calib.independence.examples import Examples
+from order_calib.independence.folds import Folds
 from tests.samples import miscalibrated
 
 
 def folds_of(rows, count):
-    return Folds(Examples(torch.arange(rows), rows, ()), torch.ones(rows), count, torch.Generator())
+    numbers = torch.arange(rows)
+    return Folds(Examples(numbers, 1.0, (), torch.ones(rows), numbers), count, torch.Generator())
 
 
-class Guesses(Family):
+class Guesses(Method):
     """Each candidate is a fixed guess at every target, and the start guesses 0."""
-
-    def __init__(self, targets, guesses):
-        super().__init__(
-            types.SimpleNamespace(settings=types.SimpleNamespace(guard=True, progress=False))
-        )
-        self.guesses = guesses
-        self.view = types.SimpleNamespace(
-            scaled=lambda _: 0 * targets, losses=lambda outputs: (outputs - targets).square()
-        )
-
-    def candidates(self):
-        return [Candidate("guess", guess, {"guess": guess}) for guess in self.guesses]
-
-    def train(self, recipe, folds):
-        return Trained([recipe] * folds.count, True)
 
     def predict(self, model, rows):
         return torch.full((len(rows),), model)
 
-    def build(self, parts):
-        return sum(part.share * part.candidate.recipe for part in parts)
 
-    def plain(self):
-        return 0
+def blended(targets, guesses, folds):
+    view = types.SimpleNamespace(
+        scaled=lambda _: 0 * targets, losses=lambda outputs: (outputs - targets).square()
+    )
+    problem = types.SimpleNamespace(folds=folds, options=types.SimpleNamespace(guard=True))
+    method = Guesses(problem, view)
+    return shrink(method, [method.candidate("guess", [g] * folds.count, True) for g in guesses])
 
 
 def test_the_best_candidate_wins_and_is_shrunk_as_far_as_the_rows_say():
-    outcome = Guesses(torch.full((100,), 0.7), [-3.0, 1.0, 9.0]).fit(folds_of(100, 5))
-    assert outcome.settings == {"guess": 1.0} and outcome.map == pytest.approx(0.7)
+    ((share, winner),) = blended(torch.full((100,), 0.6), [-3.0, 1.0, 9.0], folds_of(100, 5)).used
+    assert winner.models[0] == 1.0 and share == pytest.approx(0.6)
 
 
 def test_the_blend_is_scored_on_rows_that_it_did_not_see():
     folds = folds_of(100, 2)
     targets = torch.where(folds.of_row == 0, 0.6, 1.0)
-    outcome = Guesses(targets, [1.0]).fit(folds)
-    assert outcome.map == pytest.approx(0.8)
-    torch.testing.assert_close(outcome.outputs, 1.6 - targets)
+    blend = blended(targets, [1.0], folds)
+    assert blend.used[0][0] == pytest.approx(0.8)
+    torch.testing.assert_close(blend.outputs, 1.6 - targets)
 
 
 def test_a_fold_is_never_trained_on_its_own_rows():

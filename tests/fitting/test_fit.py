@@ -80,9 +80,7 @@ def test_a_calibrated_classifier_is_left_alone(method):
 
 def test_the_seed_decides_the_result():
     x, labels = miscalibrated(300, 4)
-    first, again, other = (
-        oc.fit(x, labels, method="oi", folds=2, seed=seed)(x) for seed in (1, 1, 2)
-    )
+    first, again, other = (oc.fit(x, labels, method="oi", seed=seed)(x) for seed in (1, 1, 2))
     assert_same_bits(first, again)
     assert not torch.equal(first, other)
 
@@ -90,8 +88,8 @@ def test_the_seed_decides_the_result():
 @pytest.mark.parametrize("scale", [1e-3, 37])
 def test_the_scale_of_the_logits_does_not_matter(scale):
     x, labels = scores_for("auto", 900, 0)
-    scaled = oc.fit(x * scale, labels, folds=2, guard=False).predict_proba(x * scale)
-    assert (scaled - fitted("auto").predict_proba(x)).abs().mean() < 2e-3
+    scaled = oc.fit(x * scale, labels).predict_proba(x * scale)
+    assert (scaled - oc.fit(x, labels).predict_proba(x)).abs().mean() < 2e-3
 
 
 def exact_temperature(x, labels):
@@ -123,7 +121,7 @@ def test_the_summary_gives_the_temperature_of_whole_rows(width, tolerance):
 @pytest.mark.parametrize(("width", "head"), [(300, None), (4096, None), (4097, 16)])
 def test_the_held_out_loss_describes_what_is_served(width, head):
     x, labels = miscalibrated(2000, width)
-    calibrator = oc.fit(x[:1000], labels[:1000], folds=2)
+    calibrator = oc.fit(x[:1000], labels[:1000])
     assert calibrator.map.head == head
     assert oc.metrics.nll(calibrator(x[:1000]), labels[:1000]) == pytest.approx(
         calibrator.report.held_out_nll["blend"], rel=0.03
@@ -144,7 +142,7 @@ def test_the_papers_protocol_chooses_from_its_grid():
 
 
 def test_the_report(capsys):
-    report = fitted("auto").report
+    report = oc.fit(*miscalibrated(900, 6)).report
     assert capsys.readouterr() == ("", "")
     assert report.gain_interval[0] < report.gain < report.gain_interval[1]
     assert report.gain == pytest.approx(
@@ -160,13 +158,17 @@ def test_the_report(capsys):
 def test_the_report_says_when_class_bias_holds_the_fit_back(width):
     x = (2 + width / 100) * torch.randn(4000, width)
     labels = x.softmax(1).multinomial(1)[:, 0]
-    assert "keep_predictions" not in str(oc.fit(x, labels, folds=2).report)
+    assert "keep_predictions" not in str(oc.fit(x, labels).report)
     biased = x + torch.linspace(0, 6, width)
-    (note,) = [n for n in oc.fit(biased, labels, folds=2).report.notes if "keep_predictions" in n]
-    promised = float(re.search(r"to ([\d.]+) \(", note)[1])
-    freed = oc.fit(biased, labels, folds=2, keep_predictions=False)
-    # Wide rows are measured at their leading classes alone, which promises less.
-    assert 0.98 < promised / freed.report.metrics["result"]["nll"] < (1.02 if width <= 32 else 1.1)
+    kept = oc.fit(biased, labels).report
+    (note,) = [n for n in kept.notes if "keep_predictions" in n]
+    assert "biased toward some classes" in note and "other proportions" in note
+    promised = (1 - int(re.search(r"by about (\d+)%", note)[1]) / 100) * kept.metrics["result"][
+        "nll"
+    ]
+    freed = oc.fit(biased, labels, keep_predictions=False)
+    # The figure is that of a bias alone, after the map, so it promises less.
+    assert 0.98 < promised / freed.report.metrics["result"]["nll"] < 1.15
 
 
 @pytest.mark.parametrize("width", [2, 5, 300])
@@ -179,8 +181,7 @@ def test_keep_predictions_false_repairs_class_bias(width):
         biased[::7, 1:].masked_fill(x[::7, 1:] < -6, -1e9),
     )
     kept, freed = (
-        oc.fit(biased[:6000], labels[:6000], folds=2, keep_predictions=keep)
-        for keep in (True, False)
+        oc.fit(biased[:6000], labels[:6000], keep_predictions=keep) for keep in (True, False)
     )
     best, new, answers = oc.metrics.nll(x[6000:], labels[6000:]), biased[6000:], labels[6000:]
     assert oc.metrics.nll(freed(new), answers) < 1.06 * best < oc.metrics.nll(kept(new), answers)

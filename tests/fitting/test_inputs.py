@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib.fitting.collect import Collected
+from order_calib.fitting.sample import Sample
 from tests.samples import DTYPES, assert_same_bits, assert_strict_order, miscalibrated
 
-X, LABELS = miscalibrated(120, 5)
+X, LABELS = miscalibrated(120, 5, seed=0)
 TEN = torch.tensor([[2.0, 0]] * 10), torch.tensor([0] * 9 + [1])
 
 
@@ -25,7 +25,10 @@ class Mask(torch.Tensor):
 
 
 def quick(*args, **options):
-    return oc.fit(*args, **{"method": "oi", "folds": 2, "guard": False} | options)
+    """The defaults, on rows where they learn more than a temperature."""
+    calibrator = oc.fit(*args, **options)
+    assert options or calibrator.binary or calibrator.report.method != "temperature"
+    return calibrator
 
 
 @pytest.mark.parametrize("method", ["auto", "temperature", "diag", "matrix"])
@@ -33,7 +36,6 @@ def test_ten_rows_give_the_closed_form(method):
     report = oc.fit(*TEN, method=method).report
     assert report.temperature == pytest.approx(2 / math.log(9), rel=1e-7)
     assert report.method == "temperature"
-    assert ("Too few rows" in str(report)) == (method != "temperature")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -94,8 +96,9 @@ def test_a_segmentation_batch_is_its_filtered_rows():
 def test_one_logit_a_row(shape):
     pair, labels = miscalibrated(200, 2)
     z = pair[:, 1] - pair[:, 0]
-    calibrator, both = quick(z.view(shape), labels), torch.stack([0 * z, z], 1)
-    expected = quick(both, labels).predict_proba(both)[:, 1]
+    calibrator = oc.fit(z.view(shape), labels, keep_predictions=True)
+    both = torch.stack([0 * z, z], 1)
+    expected = oc.fit(both, labels).predict_proba(both)[:, 1]
     torch.testing.assert_close(calibrator.predict_proba(z.view(shape)), expected.view(shape))
     assert calibrator.predict_proba(torch.tensor([-1e-30, 0, 1e-30])).sub(0.5).sign().tolist() == [
         -1,
@@ -175,7 +178,8 @@ def test_probabilities_keep_their_order_and_zeros_gain_mass(dtype):
     p = torch.tensor(rows, dtype=dtype)
     assert_strict_order(p, calibrator(p))
     assert calibrator(p).isfinite().all()
-    assert calibrator(X).isnan().any()
+    with pytest.raises(ValueError, match="fitted on probabilities"):
+        calibrator(X)
 
 
 def test_whole_weights_act_as_repeats():
@@ -261,13 +265,13 @@ def test_a_long_stream_is_sampled_fairly_whatever_its_batches():
 
 
 def test_a_stream_never_holds_much_more_than_its_sample(monkeypatch):
-    held, add = [], Collected.add
+    held, add = [], Sample.add
 
     def watched(self, *args):
         add(self, *args)
-        held.append(sum(map(len, self.parts)))
+        held.append(sum(map(len, self._parts)))
 
-    monkeypatch.setattr(Collected, "add", watched)
+    monkeypatch.setattr(Sample, "add", watched)
     oc.fit([(X, LABELS)] * 100, method="temperature", max_rows=500)
     assert 500 < max(held) <= 750
 
@@ -278,17 +282,27 @@ def test_labels_of_one_class_teach_only_a_temperature():
     assert calibrator.predict_proba(torch.tensor([10.0])) > 0.99
 
 
-def test_suppressing_a_class_that_no_label_names_is_a_warning():
-    x, labels = miscalibrated(600, 5)
-    with pytest.warns(UserWarning, match=r"No label is in the classes \[4\]"):
-        oc.fit(x[labels < 4], labels[labels < 4], keep_predictions=False)
+@pytest.mark.parametrize("options", [{}, {"keep_predictions": False}], ids=str)
+@pytest.mark.parametrize("width", [1, 2, 5])
+@pytest.mark.parametrize("rows", [2, 3, 7, 20])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_handful_of_rows_gives_a_modest_calibrator(rows, width, options):
+    (x, labels), (new, answers) = (miscalibrated(n, max(width, 2), n) for n in (rows, 2000))
+    x, new = (t.diff() if width == 1 else t for t in (x, new))
+    loss = oc.metrics.nll(oc.fit(x, labels, **options)(new), answers)
+    assert loss < 1.1 * max(oc.metrics.nll(new, answers), math.log(max(width, 2)))
 
 
-@pytest.mark.parametrize("width", [2, 5])
-def test_too_few_rows_to_change_predictions(width):
-    x, labels = miscalibrated(20, width)
-    calibrator = oc.fit(x, labels, keep_predictions=False)
-    assert calibrator.report.method == "temperature"
-    torch.testing.assert_close(
-        calibrator.predict_proba(x), (x / calibrator.report.temperature).softmax(1)
-    )
+def test_labels_may_be_the_names_of_classes():
+    names = ["ant", "bee", "cat", "dog", "eel"]
+    words = [names[label] for label in LABELS]
+    assert_same_bits(oc.fit(X, words, class_names=names)(X), oc.fit(X, LABELS)(X))
+    with pytest.raises(ValueError, match="'fox' is none of the class_names"):
+        oc.fit(X, ["fox", *words[1:]], class_names=names)
+
+
+def test_the_list_that_a_multilabel_estimator_returns():
+    p, labels = X.sigmoid().numpy(), (torch.rand(X.shape) < (X / 3).sigmoid()).numpy()
+    by_label = [np.stack([1 - column, column], 1) for column in p.T]
+    listed, plain = (oc.fit(s, labels, multilabel=True, probabilities=True) for s in (by_label, p))
+    assert_same_bits(listed(by_label), plain(p))

@@ -37,19 +37,19 @@ def test_two_columns_keep_the_ranking_of_rows(keep):
     assert torch.equal(out.sign(), (SWEEP + 3 - 3).sign()) == (keep is not False)
 
 
-def test_the_zero_moves_only_for_a_clear_gain_and_never_when_told():
+def test_the_zero_moves_unless_it_is_pinned():
     z, labels = detector(4000)
     assert oc.fit(z, labels, keep_predictions=True)(
         torch.tensor([-1e-30, 0, 1e-30])
     ).sign().tolist() == [-1, 0, 1]
     unbiased = oc.fit(3 * z, torch.rand(4000) < z.sigmoid())
-    assert unbiased(torch.zeros(1)) == 0 and unbiased.report.keeps_order
+    assert 0 < unbiased(torch.zeros(1)).abs() < 0.2 and not unbiased.report.keeps_order
 
 
 def test_masks_and_bad_scores():
     calibrator = oc.fit(*detector(2000))
     p = calibrator.predict_proba(torch.tensor([-math.inf, -1e9, math.nan, math.inf, 3e38]))
-    assert p.nan_to_num(-1).tolist() == [0, 0, -1, -1, 1]
+    assert p.nan_to_num(-1).tolist() == [0, 0, -1, 1, 1]
     pair = oc.fit(torch.tensor([[0.0, 2], [2, 0]] * 50), [1, 0, 1, 0, 0, 0] * 16 + [1, 0] * 2)
     assert pair.predict_proba(torch.tensor([[-1e9, -3], [2, -math.inf]])).tolist() == [
         [0, 1],
@@ -65,6 +65,13 @@ def test_probabilities_of_exactly_0_and_1():
     )
     out = oc.fit(p, labels, probabilities=True).predict_proba(torch.tensor([0, 0.5, 1]))
     torch.testing.assert_close(out, torch.tensor([0.17, 0.5, 0.83]), atol=0.04, rtol=0)
+
+
+def test_a_probability_that_rounding_took_past_an_end_is_that_end(backend):
+    z, labels = detector(2000)
+    calibrator = oc.fit(z.sigmoid(), labels, probabilities=True)
+    ends, past = (calibrator(torch.tensor(p)) for p in ([0.0, 1.0], [-1e-7, 1.0000001]))
+    assert torch.equal(ends, past)
 
 
 def tagger(rows, offsets):
@@ -86,14 +93,15 @@ def test_each_label_gets_its_map_and_rare_ones_borrow(spread):
         assert ours < most * best
 
 
-def test_only_the_biased_label_moves():
+def test_each_label_moves_by_its_own_bias():
     truth = 2 * torch.randn(3000, 4)
     calibrator = oc.fit(
         2 * truth + torch.tensor([0, 0, 3, 0]),
         torch.rand(3000, 4) < truth.sigmoid(),
         multilabel=True,
     )
-    assert (calibrator(torch.zeros(1, 4)) != 0).tolist() == [[False, False, True, False]]
+    moved = calibrator(torch.zeros(4))
+    torch.testing.assert_close(moved, torch.tensor([0, 0, -1.5, 0]), atol=0.2, rtol=0)
     assert (calibrator(SWEEP[:, None].expand(-1, 4)).diff(dim=0) > 0).all()
 
 

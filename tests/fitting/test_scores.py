@@ -37,7 +37,7 @@ def test_the_level_of_a_row_does_not_matter(name):
 )
 @pytest.mark.parametrize("scale", [1e7, 1e25])
 def test_scores_far_under_the_usual_mask_level_fit(options, scale):
-    usual, large = (oc.fit(X[:600] * s, LABELS[:600], folds=2, **options) for s in (1, scale))
+    usual, large = (oc.fit(X[:600] * s, LABELS[:600], **options) for s in (1, scale))
     assert oc.metrics.nll(large(NEW * scale), NEW_LABELS) == pytest.approx(
         oc.metrics.nll(usual(NEW), NEW_LABELS), rel=0.01
     )
@@ -50,7 +50,7 @@ def test_scores_far_under_the_usual_mask_level_fit(options, scale):
 @pytest.mark.parametrize("options", [{}, {"method": "oi", "hidden": 4}], ids=str)
 def test_a_lower_mask_level_keeps_strict_order(options):
     x = hard_rows(6, torch.float32)[:10]
-    assert_strict_order(x, oc.fit(X[:600] * 1e7, LABELS[:600], folds=2, **options)(x))
+    assert_strict_order(x, oc.fit(X[:600] * 1e7, LABELS[:600], **options)(x))
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,9 @@ def test_a_lower_mask_level_keeps_strict_order(options):
 def test_masks_among_the_rows_stay_masks(scale, mask):
     hidden = (torch.rand(X.shape) < 0.3) & (torch.arange(6) != LABELS[:, None])
     x = (X * scale).masked_fill(hidden, mask)
-    calibrator = oc.fit(x, LABELS, folds=2)
+    calibrator = oc.fit(x, LABELS)
     assert mask <= calibrator.mask_level < (X * scale).min()
-    expected = oc.fit(x.masked_fill(hidden, -math.inf), LABELS, folds=2).predict_proba(
+    expected = oc.fit(x.masked_fill(hidden, -math.inf), LABELS).predict_proba(
         x.masked_fill(hidden, -math.inf)
     )
     torch.testing.assert_close(calibrator.predict_proba(x), expected)
@@ -133,4 +133,5 @@ def test_an_exact_zero_with_no_label_on_it_is_not_impossible(width, rows):
     labels = p.multinomial(1)[:, 0]
     calibrator = oc.fit(p[:, -width:], labels, probabilities=True)
     at_zeros = calibrator.predict_proba(p[:, -width:])[p[:, -width:] == 0]
-    assert 1e-6 < at_zeros.median() < 0.05
+    # Platt's softened labels give one score about a row in all its negatives.
+    assert 1e-6 < at_zeros.median() < max(0.05, 4 / rows * (width == 1))

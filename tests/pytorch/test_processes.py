@@ -41,7 +41,7 @@ def work(rank, folder):
         oc.fit(X, LABELS, folds=1 + rank, group=group)
     with pytest.raises(RuntimeError, match="Rank 1: ZeroDivisionError"):
         oc.fit(((X, LABELS) for _ in [1] if 1 / (1 - rank)), group=group)
-    failing = mock.patch("order_calib.fitting.steps.fit_temperature", side_effect=MemoryError)
+    failing = mock.patch("order_calib.fitting.fit.fit_temperature", side_effect=MemoryError)
     with failing, pytest.raises(RuntimeError, match="Rank 0: MemoryError"):
         oc.fit(X, LABELS, group=group)
     results = {

@@ -13,7 +13,7 @@ from order_calib.cli.tables import columns as choose
 from order_calib.cli.tables.columns import Columns
 from order_calib.cli.tables.join import in_order, join
 from order_calib.cli.tables.table import Table, read_table
-from order_calib.labelled import is_distribution
+from order_calib.resemblance import is_distribution
 
 _NUMBER = "which is not a number like {}. Correct it, or leave the column out with --ignore-column."
 

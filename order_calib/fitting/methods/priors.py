@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.fitting.families.ramps import MOST_CLASSES, RAMPS_A_KNOT, Ramps
+from order_calib.fitting.methods.ramps import MOST_CLASSES, RAMPS_A_KNOT, Ramps
 from order_calib.reference.rank_slopes import ABOVE, BELOW, BIAS, CLASS_WEIGHTS, CONTROLS
 
 
@@ -49,28 +49,28 @@ class Information(NamedTuple):
         """`pulls` are each row's gradient for its log-slopes."""
         # Past a few nats, a wrong row's loss is a line and has no curvature.
         pulls = pulls * (weights / pulls.sum(1).clamp(min=1)).sqrt()[:, None]
-        seen, on_controls = ramps.seen, pulls @ ramps.blank.basis
-        by_row = (seen.row_ramps[:, :, None] * on_controls[:, None]).flatten(1)
-        shared = torch.cat([by_row, (pulls[:, None] @ seen.gap_ramps)[:, 0]], 1)
+        features, on_controls = ramps.features, pulls @ ramps.blank.basis
+        by_row = (features.row_ramps[:, :, None] * on_controls[:, None]).flatten(1)
+        shared = torch.cat([by_row, (pulls[:, None] @ features.gap_ramps)[:, 0]], 1)
 
-        own = pulls.new_zeros(*seen.classes.shape, CLASS_WEIGHTS)
+        own = pulls.new_zeros(*features.classes.shape, CLASS_WEIGHTS)
         own[:, 0, :CONTROLS] = on_controls
         own[:, :-1, ABOVE] = own[:, 1:, BELOW] = leading = pulls[:, : ramps.sizes.class_gaps]
-        own[..., BIAS] = functional.pad(leading * seen.closeness, (1, 1)).diff()
+        own[..., BIAS] = functional.pad(leading * features.closeness, (1, 1)).diff()
         by_class = own.new_zeros(len(ramps.classes) + 1, CLASS_WEIGHTS)
-        by_class.index_add_(0, seen.classes.flatten(), own.flatten(0, 1).square())
+        by_class.index_add_(0, features.classes.flatten(), own.flatten(0, 1).square())
         return cls(shared.T @ shared, by_class)
 
 
 class Parameters:
     """Numbers that are standard normal under a prior, turned so that the guess at the Hessian is
-    diagonal. That diagonal is `told`: how much more the rows tell of each than the prior does."""
+    diagonal. That diagonal is `curvature`, less the prior's own, which is 1."""
 
     def __init__(self, ramps: Ramps, prior: Prior, information: Information) -> None:
         root = _shared_root(ramps, prior).double()
         variances, axes = torch.linalg.eigh(root.T @ root)
         root = (axes * variances.clamp(min=0).sqrt()).T
-        told, turn = torch.linalg.eigh(root @ information.shared.double() @ root.T)
+        curvature, turn = torch.linalg.eigh(root @ information.shared.double() @ root.T)
         self._root = (turn.T @ root).float()
 
         deviations = self._root.new_tensor(
@@ -82,7 +82,7 @@ class Parameters:
         deviations = functional.pad(deviations.expand(len(ramps.classes), -1), (0, 0, 0, 1))
         self._deviations = deviations if prior.bias else deviations[:0]
         own = information.own[: len(self._deviations)] * self._deviations.square()
-        self.told = torch.cat([told.float().clamp(min=0), own.flatten()])
+        self.curvature = torch.cat([curvature.float().clamp(min=0), own.flatten()])
 
     def _own(self, numbers: Tensor) -> Tensor:
         return numbers[..., len(self._root) :].unflatten(-1, self._deviations.shape)
@@ -93,13 +93,13 @@ class Parameters:
 
     def class_size(self, numbers: Tensor) -> float:
         """How far the classes' weights outgrow the prior: MacKay's update of its variance."""
-        sizes, told = self._own(numbers)[..., :BIAS], self._own(self.told)[..., :BIAS]
-        return float(sizes.square().mean(0).sum() / (told / (1 + told)).sum())
+        sizes, curvature = self._own(numbers)[..., :BIAS], self._own(self.curvature)[..., :BIAS]
+        return float(sizes.square().mean(0).sum() / (curvature / (1 + curvature)).sum())
 
 
 def _shared_root(ramps: Ramps, prior: Prior) -> Tensor:
     """A matrix that turns independent standard normal numbers into the shared weights."""
-    like, seen, gap_ramps = ramps.deviations, ramps.seen, ramps.sizes.gap_ramps
+    like, features, gap_ramps = ramps.deviations, ramps.features, ramps.sizes.gap_ramps
 
     def eye(size: int) -> Tensor:
         return torch.eye(size, dtype=like.dtype)
@@ -109,11 +109,11 @@ def _shared_root(ramps: Ramps, prior: Prior) -> Tensor:
         torch.diag(1 / ramps.deviations), torch.cat([trend, prior.kink * eye(RAMPS_A_KNOT)])
     )
     # The constant takes back each ramp's mean, so that a ramp changes nothing on average.
-    rows = torch.cat([rows, -rows @ seen.row_ramps[:, :-1].mean(0)[:, None]], 1)
+    rows = torch.cat([rows, -rows @ features.row_ramps[:, :-1].mean(0)[:, None]], 1)
     rows = torch.cat([rows, prior.constant * eye(rows.shape[1])[-1:]])
     controls = torch.cat([eye(CONTROLS), like.new_full((1, CONTROLS), prior.together)])
     root = torch.block_diag(torch.kron(rows, controls), prior.gap_depth * eye(gap_ramps))
     # A gap ramp counts from its mean at the first gap.
-    means = root[:, -gap_ramps:] @ seen.gap_ramps[:, 0].mean(0)
+    means = root[:, -gap_ramps:] @ features.gap_ramps[:, 0].mean(0)
     root[:, -gap_ramps - CONTROLS : -gap_ramps] -= means[:, None]
     return root

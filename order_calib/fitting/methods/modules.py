@@ -1,32 +1,32 @@
-"""What the families share that train modules of `oc.nn`."""
+"""What the methods share that train modules of `oc.nn`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from order_calib.fitting.family import Problem
+from order_calib.fitting.problem import Problem
 from order_calib.maps.built import Module
 from order_calib.nn.layers import hidden_widths
 
-
-def paper_architectures(num_classes: int) -> list[tuple[int, ...]]:
-    widths = (1, 2, 10, 20, 50, 100, 150) if num_classes <= 100 else (2, 10, 20, 50, 100, 150, 500)
-    return [(width,) * depth for depth in (1, 2, 3) for width in widths]
+# The paper leaves out the last up to so many classes, and the first above.
+_PAPERS_WIDTHS, _FEW_CLASSES = (1, 2, 10, 20, 50, 100, 150, 500), 100
 
 
-def architectures(problem: Problem) -> Sequence[tuple[int, ...]]:
+def architectures(problem: Problem) -> list[tuple[int, ...]]:
     """Those that the caller asked for, if any."""
-    if problem.settings.hidden is not None:
-        return [hidden_widths(problem.settings.hidden)]
-    return paper_architectures(problem.num_classes) if problem.settings.protocol else []
+    if problem.options.hidden is not None:
+        return [hidden_widths(problem.options.hidden)]
+    widths = _PAPERS_WIDTHS[:-1] if problem.num_classes <= _FEW_CLASSES else _PAPERS_WIDTHS[1:]
+    depths = (1, 2, 3) if problem.options.protocol else ()
+    return [(width,) * depth for depth in depths for width in widths]
 
 
 def drawn(make: Callable[[], Module], generator: torch.Generator) -> Module:
     """A new module in float32, whose perceptrons start at zero.
 
     Its weights are drawn as PyTorch would draw them, but not from the generator that all threads
-    share. Its buffers are left for the caller to fill.
+    share.
     """
     with torch.device("meta"):
         module = make()

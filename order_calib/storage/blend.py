@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from order_calib import checks
-from order_calib.nn.diagonal import FrozenDiagonal, TableMap
+from order_calib.nn.diagonal import FrozenDiagonal, secants
 from order_calib.nn.sorted_map import SortedMap
 from order_calib.precision import without_autocast
 from order_calib.reference.modules import UNIT_SLOPE, without_masks
@@ -159,10 +159,3 @@ class Blend(SortedMap):
 def _pick(rows: Tensor, columns: Sequence[int]) -> Tensor:
     # Indexing with the list would copy it to the device, and wait.
     return torch.stack([rows[..., column] for column in columns], -1)
-
-
-def secants(diagonal: TableMap, knots: Tensor, slope: Tensor | float, shortest: float) -> Tensor:
-    """An elementwise map's slopes between knots, as multiples of `slope`. It is 1 at a tie."""
-    images = diagonal(knots)
-    rises, gaps = images[..., :-1] - images[..., 1:], knots[..., :-1] - knots[..., 1:]
-    return (rises + shortest) / (gaps * slope + shortest)

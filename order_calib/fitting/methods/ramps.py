@@ -5,18 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from order_calib.fitting.family import Problem
+from order_calib.fitting.problem import Problem
 from order_calib.fitting.segments import Segments
 from order_calib.maps.built import built
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import (
     CLASS_WEIGHTS,
     CONTROLS,
-    Seen,
+    Features,
     Sizes,
     Weights,
+    features_of,
     log_factors,
-    see,
 )
 
 # The knots whose depths the row's ramps read, and the ramps' edges in standard deviations.
@@ -57,22 +57,22 @@ class Ramps:
         # Ramps with no edges give the depths themselves.
         whole, none = depths.new_tensor([0, math.inf]).expand(len(knots), 2), depths.new_zeros(0, 2)
         blank = Weights._make([*self.scalars, _basis(segments), whole, none, none, none])
-        logs = see(depths, rows, knots, blank).row_ramps[:, :-1]
+        logs = features_of(depths, rows, knots, blank).row_ramps[:, :-1]
         self.deviations = logs.std(0, correction=0) + _LEAST_DEVIATION
         edges = logs.mean(0)[:, None] + self.deviations[:, None] * depths.new_tensor(_RAMP_EDGES)
         self.blank = blank._replace(
             row_edges=edges.unfold(1, 2, 1).flatten(0, 1),
             gap_edges=depths.new_tensor(_GAP_EDGES).unfold(0, 2, 1),
         )
-        self.seen = see(depths, rows, self.ramp_knots, self.blank)
+        self.features = features_of(depths, rows, self.ramp_knots, self.blank)
 
     def _weights(self, shared: Tensor) -> Weights:
         rows, gaps = shared.tensor_split([-self.sizes.gap_ramps], -1)
         return self.blank._replace(row_weights=rows.unflatten(-1, (-1, CONTROLS)), gap_weights=gaps)
 
     def log_factors(self, shared: Tensor, own: Tensor, rows: Tensor | slice) -> Tensor:
-        seen = Seen(*(t[rows] for t in self.seen))
-        return log_factors(seen, self._weights(shared), own if own.numel() else None)
+        features = Features(*(t[rows] for t in self.features))
+        return log_factors(features, self._weights(shared), own if own.numel() else None)
 
     def map(self, shared: Tensor, own: Tensor | None) -> RankSlopes:
         tensors = {"knots": torch.cat([self.ranks, self.ramp_knots])}

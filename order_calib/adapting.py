@@ -1,0 +1,150 @@
+"""Moves a calibrator to other class proportions, by Bayes' rule."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from order_calib import labelled
+from order_calib.maps.built import built
+from order_calib.maps.calibrator import Calibrator
+from order_calib.maps.proportions import Proportions
+from order_calib.metrics import scoring
+
+# A proportion of 0 is read as this, so that every result stays finite.
+_LEAST_PROPORTION = 1e-12
+# The estimate counts so many more rows for each class, in the fit's own proportions.
+_PRIOR_ROWS = 0.5
+# It ends once no proportion changes by this share of itself.
+_MOST_STEPS, _TOLERANCE = 300, 1e-4
+
+
+def adapt(calibrator: Calibrator, proportions: Any = None, *, scores: Any = None) -> Calibrator:
+    """A new calibrator, for rows whose classes are more or less common than those of the fit.
+
+    It may change predictions. It assumes that the rows of each class look as they did in the fit.
+    Adapting its result again replaces these proportions.
+
+    Args:
+        calibrator: A result of `fit`. It is left as it is.
+        proportions: A share or a count for each class, in order or in a dict by name. For one score
+            a row, the share of positives will do. For many labels, each label's share of positives.
+        scores: In place of `proportions`: unlabelled rows to estimate them from, as the calibrator
+            takes them. The estimate is shrunk toward the fit's proportions by its uncertainty.
+
+    >>> import order_calib as oc
+    >>> x = torch.tensor([[2.0, 0.0], [0.0, 2.0]]).repeat(10, 1)
+    >>> calibrator = oc.fit(x, [0, 1] * 9 + [1, 0], method="temperature")
+    >>> adapt(calibrator, [3, 1]).predict_proba(torch.zeros(1, 2))
+    tensor([[0.7500, 0.2500]])
+    """
+    if not isinstance(calibrator, Calibrator):
+        raise TypeError(f"adapt takes a result of fit, and this is a {type(calibrator).__name__}.")
+    if (proportions is None) == (scores is None):
+        raise TypeError("adapt needs either proportions, or scores to estimate them from.")
+    if calibrator.proportions is None:
+        raise ValueError(
+            "This calibrator was fitted by an earlier release, which did not store its labels' "
+            "proportions. Fit it again, and adapt the result."
+        )
+    counts = calibrator.proportions.counts.cpu().double()
+    fitted = counts / counts.sum(1, keepdim=True)
+    if scores is None:
+        return _adapted(calibrator, fitted, _given(calibrator, proportions), "as given")
+    forecasts = _probabilities(_adapted(calibrator, fitted, fitted, ""), scores)
+    source = f"as estimated from {len(forecasts)} rows"
+    return _adapted(calibrator, fitted, _estimated(forecasts, counts), source)
+
+
+def _adapted(calibrator: Calibrator, fitted: Tensor, wanted: Tensor, source: str) -> Calibrator:
+    result = copy.deepcopy(calibrator)
+    assert result.proportions is not None
+    counts, bias = result.proportions.counts, result.proportions.bias
+    shift = bias + (wanted.clamp(min=_LEAST_PROPORTION) / fitted).log().to(bias)
+    tensors = {"counts": counts, "bias": bias, "shift": shift}
+    result.proportions = built(lambda: Proportions(len(bias), bias.shape[1], True), tensors)
+    if (report := result.report) is not None:
+        shares = (wanted[:, 1] if result.multilabel else wanted[0]).tolist()
+        note = (
+            f"Adapted to other class proportions, {source}, so predictions can change. The "
+            "figures above are those of the fit, on its own rows."
+        )
+        notes = (note, *report.notes[report.proportions is not None :])
+        result.report = dataclasses.replace(
+            report, keeps_order=False, proportions=tuple(shares), notes=notes
+        )
+    return result
+
+
+def _given(calibrator: Calibrator, proportions: Any) -> Tensor:
+    """As (choices, classes)."""
+    count = calibrator.num_classes
+    if hasattr(proportions, "items"):  # a dict, or what pandas' value_counts returns
+        proportions = _in_order(proportions, calibrator)
+    shares = labelled.as_tensor("proportions", proportions).detach().cpu().double()
+    of_positives = calibrator.multilabel or (calibrator.binary and shares.numel() == 1)
+    if shares.ndim > 1 or shares.numel() != (1 if calibrator.binary and of_positives else count):
+        raise ValueError(
+            f"proportions needs one entry for each of the {count} classes, and its shape is "
+            f"{tuple(shares.shape)}."
+        )
+    if of_positives:
+        if not ((shares >= 0) & (shares <= 1)).all():
+            raise ValueError(f"A share of positives lies from 0 to 1, and these are {shares}.")
+        return torch.stack([1 - shares, shares], -1).view(-1, 2)
+    if not ((shares >= 0).all() and 0 < shares.sum() < torch.inf):
+        raise ValueError(
+            f"proportions must be finite, not negative and not all 0, and they are {shares}."
+        )
+    return shares[None] / shares.sum()
+
+
+def _in_order(by_name: Any, calibrator: Calibrator) -> list[Any]:
+    names = calibrator.class_names or [str(number) for number in range(calibrator.num_classes)]
+    named = calibrator.class_names is not None
+    given = {
+        str(key if named or isinstance(key, str) else int(key)): n for key, n in by_name.items()
+    }
+    if unknown := sorted(set(given) - set(names)):
+        raise ValueError(f"proportions names {unknown[0]!r}, and the classes are {names!r:.200}.")
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(
+            f"proportions lacks {missing!r:.200}. Give 0 for a class that never occurs."
+        )
+    return [given[name] for name in names]
+
+
+def _probabilities(calibrator: Calibrator, scores: Any) -> Tensor:
+    """As (rows, choices, classes)."""
+    said = calibrator.probabilities or (False if calibrator.lookalike_share is None else None)
+    reading = calibrator.dim, calibrator.multilabel
+    # This refuses the rows that a fit would.
+    for _ in scoring.score_all(scoring.unlabelled(scores, *reading, said), said):
+        pass
+    with torch.no_grad():
+        p = calibrator.predict_proba(scores)
+    columns = 1 if calibrator.binary else calibrator.num_classes
+    p = (p.movedim(calibrator.dim, -1) if columns > 1 else p).reshape(-1, columns).cpu().float()
+    return torch.stack([1 - p, p], -1) if calibrator.binary or calibrator.multilabel else p[:, None]
+
+
+def _estimated(forecasts: Tensor, counts: Tensor) -> Tensor:
+    """Maximum likelihood by EM (Saerens et al., 2002), and then James and Stein's shrinkage."""
+    rows, fitted_rows = len(forecasts), counts.sum(1, keepdim=True)
+    fitted, prior_rows = counts / fitted_rows, _PRIOR_ROWS * counts.shape[1]
+    by_choice, ratios = forecasts.transpose(0, 1).contiguous(), torch.ones_like(fitted)
+    for _ in range(_MOST_STEPS):
+        likelihoods = ratios.float()[:, None] @ by_choice.mT
+        expected = ratios * (likelihoods.reciprocal_() @ by_choice)[:, 0]
+        last, ratios = ratios, (expected / fitted + prior_rows) / (rows + prior_rows)
+        if (ratios / last - 1).abs().max() < _TOLERANCE:
+            break
+    # With no shift, chance in both sets of rows moves each logarithm by 1 / sqrt(precision).
+    spread = forecasts.var(0, correction=0).double()
+    precisions = spread / (1 - fitted).square() / (1 / rows + 1 / fitted_rows)
+    excess = (ratios.log().square() * precisions - 1).sum(1, keepdim=True)
+    trust = (excess.clamp(min=0) * precisions / precisions.sum(1, keepdim=True)).nan_to_num(0)
+    return functional.normalize(fitted * ratios ** (trust / (1 + trust)), p=1)

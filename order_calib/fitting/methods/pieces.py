@@ -1,0 +1,118 @@
+"""Cuts the line of scores into the pieces of a curve, and counts each fold's labels along it.
+
+A curve's loss needs only those counts, so its training takes the same time for any number of rows.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from order_calib.fitting.whole_rows import LoneScores
+from order_calib.independence.folds import Folds
+from order_calib.reference.curve import edges
+
+# Knots lie this far apart in the asinh of the distance from the centre, or further if there would
+# be too many. Labels are counted at so many points of each piece.
+_KNOT_STEP, _MOST_KNOTS, _POINTS_A_PIECE = 0.4, 40, 6
+# The unit of distance is the one within which this share of each class lies.
+_NEAR = 0.25
+_MOST_SCORES = 2**18
+
+
+class Pieces:
+    """Attributes:
+    centre: The score that best parts the classes. Knots are densest there, and 0 is one too.
+    places: Each piece's middle, as the asinh of its distance from the centre in `unit`s.
+    between, signs: Whether each piece lies between 0 and the centre, and its side of 0.
+    counts, positives: (folds + 1, labels, points): the weight of training rows at `grid`, and last
+        of all rows. As in Platt's fit, the positives hold one negative more, and the reverse.
+    """
+
+    def __init__(self, view: LoneScores, folds: Folds) -> None:
+        counted, scores, positive = view.counted, view.scores.double(), view.labels == 1
+        weights = folds.weights.double()[:, None] * counted
+        self.centre, self.unit = _centre_and_unit(
+            *(t[counted] for t in (scores, positive, weights))
+        )
+        bounds = self._bounds(scores, scores[counted])
+        self.knots, middles = bounds[1:-1], (bounds[1:] + bounds[:-1]) / 2
+        self.places = self._place(bounds).unfold(0, 2, 1).mean(1)
+        self.between, self.signs = (middles * (middles - self.centre) < 0).double(), middles.sign()
+
+        shares = torch.arange(_POINTS_A_PIECE).double() / _POINTS_A_PIECE
+        points = torch.lerp(bounds[:-1, None], bounds[1:, None], shares)
+        self.grid = torch.cat([points.flatten(), bounds[-1:]])
+        self._point = torch.bucketize(scores, self.grid[1:-1], right=True)
+        past = (scores - self.grid[self._point]) / self.grid.diff()[self._point]
+        self._past = past.nan_to_num(0).clamp(0, 1)
+
+        sides = self._count(positive, folds, weights)
+        totals = sides.sum((2, 3), keepdim=True)
+        flipped = sides / (totals + 2)
+        self.counts, self.positives = sides.sum(0), sides[1] - flipped[1] + flipped[0]
+        self.log_odds = float((totals[:, -1] + 1).log().diff(dim=0))
+
+    def _place(self, scores: Tensor) -> Tensor:
+        return ((scores - self.centre) / self.unit).asinh()
+
+    def _bounds(self, scores: Tensor, counted: Tensor) -> Tensor:
+        """The knots, and beyond them an end for each outer piece."""
+        low, high = (
+            (float(self._place(end)) for end in counted.aminmax()) if len(counted) else (0, 0)
+        )
+        step = max(_KNOT_STEP, (high - low) / _MOST_KNOTS)
+        first, last = min(math.ceil(low / step + 0.5), 0), max(math.floor(high / step - 0.5), 0)
+        knots = self.centre + self.unit * (torch.arange(first, last + 1).double() * step).sinh()
+        # Knots are served in float32.
+        knots = functional.pad(knots, (0, 1)).float().unique().double()
+        lowest = torch.minimum(scores.amin(), knots[:1] - self.unit * step)
+        return torch.cat(
+            [lowest, knots, torch.maximum(scores.amax(), knots[-1:] + self.unit * step)]
+        )
+
+    def _count(self, positive: Tensor, folds: Folds, weights: Tensor) -> Tensor:
+        """Negatives and positives. A row's weight is split between the two points around it."""
+        labels, points = positive.shape[1], len(self.grid)
+        lines = (positive * (folds.count + 1) + folds.of_row[:, None]) * labels + torch.arange(
+            labels
+        )
+        cells, size = (
+            (lines * points + self._point).flatten(),
+            2 * (folds.count + 1) * labels * points,
+        )
+        held = cells.bincount((weights * (1 - self._past)).flatten(), size)
+        held += (cells + 1).bincount((weights * self._past).flatten(), size)
+        held = held.view(2, -1, labels, points)
+        return (held.sum(1, keepdim=True) - held * (folds.count > 1)).clamp(min=0)
+
+    def ramps(self, scores: Tensor, origin: float) -> Tensor:
+        """(scores, pieces): how much of each piece lies between `origin` and each score."""
+        low, high = edges(self.knots)
+        return scores[:, None].clamp(low, high) - torch.full_like(low, origin).clamp(low, high)
+
+    def heights(self, slopes: Tensor, offsets: Tensor, rows: Tensor) -> Tensor:
+        """The images of some rows' scores, under (labels, pieces) slopes."""
+        at_grid, points = self.ramps(self.grid, 0.0) @ slopes.T + offsets, self._point[rows]
+        under, over = at_grid.gather(0, points), at_grid.gather(0, points + 1)
+        return torch.lerp(under, over, self._past[rows]).float()
+
+
+def _centre_and_unit(scores: Tensor, positive: Tensor, weights: Tensor) -> tuple[float, float]:
+    if not len(scores):
+        return 0.0, 1.0
+    # Every positive is kept, since they may be few.
+    kept = positive | (torch.arange(len(scores)) % math.ceil(len(scores) / _MOST_SCORES) == 0)
+    values, places = scores[kept].unique(return_inverse=True)
+    masses = [
+        places.bincount(weights[kept] * (positive[kept] == side), len(values))
+        for side in (False, True)
+    ]
+    negatives, positives = (mass / mass.sum().clamp(min=1e-300) for mass in masses)
+    split = int((negatives - positives).cumsum(0).argmax())
+    centre = float(values[split : split + 2].mean())
+    distances, order = (values - centre).abs().sort()
+    within = (negatives + positives)[order].cumsum(0)
+    near = distances[(within >= _NEAR * within[-1]) & (distances > 0)]
+    return centre, float(near[0]) if len(near) else 1.0
