@@ -3,7 +3,8 @@
 from order_calib import interrupts  # noqa: F401  (before anything that imports torch)
 
 # isort: split
-from order_calib import metrics, nn, plots, reference
+from order_calib import metrics, nn, plots, reference, thresholds
+from order_calib.adapting import adapt
 from order_calib.backends import backend
 from order_calib.export import export_onnx
 from order_calib.fitting.batches import batches
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Calibrator",
     "Report",
+    "adapt",
     "backend",
     "batches",
     "cumsum_unsort",
@@ -35,4 +37,5 @@ __all__ = [
     "reference",
     "save",
     "sort",
+    "thresholds",
 ]

@@ -1,9 +1,12 @@
 """Writes a calibrator as an ONNX model, for servers that have no torch."""
 
+import contextlib
 import copy
 import json
+import logging
 import os
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -45,8 +48,7 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
             "pip install onnxscript onnxruntime"
         ) from None
     model, scores = _Probabilities(calibrator).eval(), _sample(calibrator)
-    with files.replacing(path) as draft, torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own code
+    with files.replacing(path) as draft, torch.no_grad(), _quietly():
         program = torch.onnx.export(
             model,
             (scores,),
@@ -73,6 +75,17 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
                     f"The model must agree with the calibrator within {_TOLERANCE}, and it differs "
                     f"by {gap:.2g}, so {path} was not written. Serve it with torch.export."
                 )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns about its own code, and about torchvision."""
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _sample(calibrator: Calibrator) -> Tensor:

@@ -68,10 +68,15 @@ CALIBRATORS = {
     "masks and ties": masked,
     "a head": lambda: case(*classes(4200)),
     "one score": lambda: case(*one_score()),
-    "one probability": lambda: case(*one_score(), probabilities=True),
-    "several labels": lambda: case(*several_labels(), multilabel=True),
     "several probabilities": lambda: case(*several_labels(), multilabel=True, probabilities=True),
     "free predictions": biased,
+    "adapted": lambda: case(*classes(4), then=lambda c: oc.adapt(c, [8, 1, 1, 2])),
+    "adapted, one probability": lambda: case(
+        *one_score(), then=lambda c: oc.adapt(c, 0.1), probabilities=True
+    ),
+    "adapted, several labels": lambda: case(
+        *several_labels(), then=lambda c: oc.adapt(c, [0.1, 0.5, 0.2, 0.3, 0.05]), multilabel=True
+    ),
     "pixels": pixels,
     "temperature, in float64": lambda: case(
         *classes(3), then=oc.Calibrator.double, method="temperature"

@@ -39,7 +39,8 @@ def _calibrator(width: int, head: int | None) -> nn.Module:
 
 def _cases() -> Iterator[tuple[str, nn.Module, int]]:
     fused = functools.partial(oc.order_preserving, activation="softplus")
-    ops = {"order_preserving": fused, "sort, unsort": lambda x, m: oc.cumsum_unsort(*oc.sort(x), m)}
+    ops: dict[str, Callable] = {"order_preserving": fused}
+    ops["sort and cumsum_unsort"] = lambda x, m: oc.cumsum_unsort(*oc.sort(x), m)
     for width, (name, op) in itertools.product(_WIDTHS, ops.items()):
         yield f"{name}, {width} classes", _Case(op, nn.Parameter(torch.randn(width))), width
     yield "head and tail", oc.nn.OrderInvariant(20000, 8, head=8), 20000

@@ -10,11 +10,13 @@ from order_calib import files, storage
 from order_calib.cli import archives, check, data, evaluation, names
 from order_calib.cli.evaluation import Result
 from order_calib.cli.split import Request, Split
-from order_calib.labelled import Batch, Resemblance
+from order_calib.labelled import Batch
 from order_calib.metrics import scoring
+from order_calib.resemblance import Resemblance, WrongKindError, is_distribution
 
 # The classes of one score are named after its column, so that it can be found again.
 _NEGATIVE = "not "
+_PERCENTAGES = "Divide percentages by 100."
 
 
 def run_fit(args: Namespace) -> Result:
@@ -100,7 +102,7 @@ def _shown(split: Split, result: dict[str, Any], *paragraphs: str) -> Result:
 def _request(args: Namespace, **known: Any) -> Request:
     columns = {role: wanted for role in names.OPTIONS if (wanted := vars(args).get(f"as {role}"))}
     options = {name: value for name, value in vars(args).items() if name in vars(Request())}
-    return Request(**options | known | {"columns": columns})
+    return Request(**options | known, columns=columns)
 
 
 def _reading(args: Namespace, split: Split) -> dict[str, Any]:
@@ -140,29 +142,32 @@ def _calibrator_and_split(args: Namespace, scored: bool) -> tuple[oc.Calibrator,
     reading |= {"ignore_index": request.ignore_index} if scored else {}
     takes = "probabilities" if calibrator.probabilities else "logits. If these are, pass --logits"
     _check_kind(split, reading, f"{args.calibrator} takes {takes}.")
-    split.probabilities = calibrator.probabilities
+    # The kind is settled, perhaps by --logits, so the calibrator need not check it again.
+    split.probabilities, calibrator.lookalike_share = calibrator.probabilities, None
     return calibrator, split
 
 
 def _check_kind(split: Split, reading: dict[str, Any], advice: str) -> None:
     """Refuses rows that cannot be calibrated, and scores of another kind than `reading` says."""
-    said, resemblance, percent = reading["probabilities"], Resemblance(), Resemblance()
+    said, what = reading["probabilities"], f"{split.listed('scores')} in {split.path}"
     if split.labels is not None:
         batch = Batch(split.scores, split.labels, split.arrays.get("sample_weight"), **reading)
     elif "ignore_index" in reading:
         raise ValueError(f"{split.path} has no labels. Name a file of them after it.")
     else:
         batch = scoring.unlabelled(split.scores, reading["dim"], reading["multilabel"], said)
+    if split.probabilities and said is None:
+        raise ValueError(f"{what} holds probabilities, by its name. {advice}")
     try:
         with split.naming_rows():
-            for chunk in batch.chunks():
-                resemblance = resemblance.with_chunk(batch, chunk)
-        resemblance.check(said)
-    except ValueError as error:
-        if " For logits," not in str(error) and "so these are" not in str(error):
-            raise
-        fault = str(error).partition(" For logits,")[0].partition(": pass")[0]
+            sum(map(batch.resemblance, batch.chunks()), Resemblance()).check(said)
+    except WrongKindError as error:
+        fault = str(error).replace("For logits, leave out probabilities=True.", _PERCENTAGES)
+        fault = fault if said else f"The scores {what} look like probabilities."
         raise ValueError(f"{fault} {advice}") from None
+    in_percent = (is_distribution(chunk.scores / 100).all() for chunk in batch.chunks())
+    if said is None and not (batch.binary or batch.multilabel) and all(in_percent):
+        raise ValueError(f"Each row of {what} adds up to 100. {_PERCENTAGES} {advice}")
 
 
 def check_outputs(args: Namespace) -> None:

@@ -9,7 +9,8 @@ import torch
 import order_calib as oc
 from order_calib import files
 from order_calib.cli.split import Split
-from order_calib.independence import examples_of
+from order_calib.independence.examples import examples_of
+from order_calib.independence.folds import deal
 from order_calib.labelled import Batch
 from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
 
@@ -24,17 +25,15 @@ def hold_out(split: Split, reading: dict[str, Any], seed: int) -> list[Split]:
     examples = examples_of(batch)
     if examples.total < _FEWEST_TO_SPLIT:
         return []
-    blocks, folds = (
-        examples.numbers,
-        torch.randperm(examples.total, generator=torch.Generator().manual_seed(seed)) % _FOLDS,
-    )
-    places, own = map(
-        torch.cat, zip(*((c.numbers, c.weights) for c in batch.chunks()), strict=True)
-    )
-    weights = own.new_zeros(2, batch.shape.numel())
-    weights[(folds[blocks] == 0).long(), places] = own
-    arrays = (split.arrays | {"sample_weight": part.view(batch.shape)} for part in weights)
-    return [dataclasses.replace(split, arrays=each) for each in arrays]
+    blocks, folds = deal(examples, _FOLDS, torch.Generator().manual_seed(seed))
+    places = torch.cat([chunk.numbers for chunk in batch.chunks()])
+    own = torch.cat([chunk.weights for chunk in batch.chunks()])
+    weights, groups = own.new_zeros(2, batch.shape.numel()), blocks.new_zeros(batch.shape.numel())
+    weights[(folds[blocks] == 0).long(), places], groups[places] = own, blocks
+    # A part of the rows may not show what joins them, so each part is told.
+    arrays = split.arrays | ({"groups": groups.view(batch.shape)} if examples.joined_by else {})
+    parts = (arrays | {"sample_weight": part.view(batch.shape)} for part in weights)
+    return [dataclasses.replace(split, arrays=part) for part in parts]
 
 
 def evaluate(args: Namespace, calibrator: oc.Calibrator, split: Split) -> Result:
@@ -67,7 +66,7 @@ def audit(args: Namespace, split: Split, reading: dict[str, Any]) -> Result:
 
 def _compare(args: Namespace, outputs: dict, split: Split, reading: dict[str, Any]) -> Result:
     options = reading | split.weighting()
-    comparison = oc.metrics.compare(outputs, split.labels, **options)
+    comparison = oc.metrics.compare(outputs, split.labels, by=split.arrays.get("by"), **options)
     if args.plot is not None:
         with files.replacing(args.plot) as draft:
             oc.plots.reliability(outputs, split.labels, **options).savefig(draft)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from order_calib import interrupts
 from order_calib.cli import commands, names
-from order_calib.fitting.methods import METHODS
+from order_calib.fitting.options import METHODS
 
 # The library's messages name its keywords, and the command's name its options.
 _OPTIONS = {

@@ -72,7 +72,7 @@ def _header(
     found: list[Record], rows: list[list[str]], numeric: list[int], spaced: bool
 ) -> tuple[list[str] | None, int]:
     """The line with the most names above the first full row, and where the rows start."""
-    width, candidates = len(rows[0]), []
+    width, candidates = len(rows[0]), list[tuple[tuple[bool, int], int, list[str]]]()
     full = [row for row in rows if all(is_number(row[i]) for i in numeric)]
     if not numeric:  # as in a file of labels
         full = [row for row in full if any(row[1:]) or width == 1]
@@ -85,9 +85,9 @@ def _header(
             break
         if len(cells) == width - 1 and _has_role(words) and any(row[-1] for row in rows):
             cells = ["", *cells]  # R has no name for the names of rows
-        among = (
-            [cells[i] for i in numeric if i < len(cells)] if any(map(is_number, words)) else words
-        )
+        among = [
+            cells[i] for i in numeric if i < len(cells) and any(map(is_number, words))
+        ] or words
         is_row = any(_IN_A_ROW.fullmatch(cell.strip()) for cell in among)
         if _has_role(among) or (not is_row and (width == 1 or "".join(cells[1:]).strip())):
             fits = not any(cells[width:]) and not any(any(row[len(cells) :]) for row in rows)

@@ -59,7 +59,7 @@ def write(
 
 def other_columns(split: Split) -> dict[str, np.ndarray]:
     """A table's columns that are no scores, as arrays for an archive."""
-    roles, arrays = split.table.roles, {}
+    roles, arrays = split.table.roles, dict[str, np.ndarray]()
     usual = {c: archives.ROLES[role] for role in ("labels", "weights") for c in roles[role]}
     for i, column in enumerate(split.table.columns):
         name = usual.get(column) if len(roles["labels"]) < 2 else None
