@@ -8,17 +8,18 @@ import os
 import signal
 import sys
 
-STATUS = 130
+_STATUS = 130
 
 
-def report() -> None:
+def report() -> int:
+    """Prints the line, and gives the exit status."""
     print("order-calib: interrupted.", file=sys.stderr, flush=True)
+    return _STATUS
 
 
 def _leave(*_: object) -> None:
     # An exception could be swallowed by a library that is half loaded. No file is open yet.
-    report()
-    os._exit(STATUS)
+    os._exit(report())
 
 
 def raise_from_now_on() -> None:

@@ -29,9 +29,9 @@ def read_splits(path: Path, request: Request) -> dict[str, Split]:
             scores = labelled.as_scores(arrays.pop(prefix + key))
             split = splits[title] = Split(path, scores, _SCORE_KEYS[key], class_names=classes)
             split.read_as["scores"] = [prefix + key]
-            for name in request.columns.get("segments", ()):
-                for own in [own for own in (prefix + name, name) if own in arrays][:1]:
-                    split.arrays["by"], split.read_as["segments"] = as_array(arrays[own]), [own]
+            by = [p + name for name in request.columns.get("segments", ()) for p in (prefix, "")]
+            for name in [name for name in by if name in arrays][:1]:
+                split.arrays["by"], split.read_as["segments"] = as_array(arrays[name]), [name]
             for role, name in ROLES.items():
                 if prefix + name in arrays:
                     split.arrays[name] = as_array(arrays.pop(prefix + name))
@@ -46,20 +46,16 @@ def read_splits(path: Path, request: Request) -> dict[str, Split]:
 def read_arrays(path: Path) -> dict[str, Any]:
     """A list of batches is joined, and an array that stands alone is named "logits"."""
     try:
-        content = _load(path, path.suffix.lower())
+        return {name: _joined(value) for name, value in _named(_load(path)).items()}
     except Exception as error:  # each library has its own kinds
         reason = f"holds objects. {CONVERT}" if "pickle" in repr(error).lower() else repr(error)
-        raise ValueError(f"{path} is cut short, damaged or unreadable: {reason}") from None
-    try:
-        return {name: _joined(value) for name, value in _named(content).items()}
-    except (LookupError, RuntimeError) as error:
-        raise ValueError(f"{path} holds batches that cannot be joined: {error}") from None
+        raise ValueError(f"{path} is cut short, or has no usable arrays: {reason}") from None
 
 
-def _load(path: Path, suffix: str) -> Any:
-    if suffix == ".safetensors":
+def _load(path: Path) -> Any:
+    if path.suffix.lower() == ".safetensors":
         return safetensors.torch.load_file(path)
-    if suffix in (".pt", ".pth"):
+    if path.suffix.lower() in (".pt", ".pth"):
         return torch.load(path, map_location="cpu", weights_only=True)
     with path.open("rb") as file:
         content = np.load(file, allow_pickle=False)

@@ -31,12 +31,6 @@ class _Case(nn.Module):
         return self.function(x, self.trained)
 
 
-def _calibrator(width: int, head: int | None) -> nn.Module:
-    slopes = RankSlopes(width, head, Sizes(3, 2, 2, 2), by_class=True)
-    slopes.knots.copy_(torch.tensor([0, 1, 2, 5, 1, 3]))
-    return oc.Calibrator(slopes, width, -1, False, False).requires_grad_(False)
-
-
 def _cases() -> Iterator[tuple[str, nn.Module, int]]:
     fused = functools.partial(oc.order_preserving, activation="softplus")
     ops: dict[str, Callable] = {"order_preserving": fused}
@@ -54,17 +48,17 @@ def _cases() -> Iterator[tuple[str, nn.Module, int]]:
         f = oc.nn.Monotonic(hidden, context_features=1, activation="tanh")
         yield f"monotonic {hidden}", _Case(lambda x, f: f(x, x.detach().round()[..., None]), f), 10
     for width, head in [(10, None), (1000, None), (20000, 8)]:
-        yield f"calibrator, {width} classes", _calibrator(width, head), width
-    curves = oc.Calibrator(Curves(10, 1), 10, -1, False, False, multilabel=True)
-    yield "calibrator of labels", curves.requires_grad_(False), 10
+        slopes = RankSlopes(width, head, Sizes(3, 2, 2, 2), by_class=True).requires_grad_(False)
+        slopes.knots.copy_(torch.tensor([0, 1, 2, 5, 1, 3]))
+        yield f"calibrator, {width} classes", oc.Calibrator(slopes, width, -1, False, False), width
+    curves = Curves(10, 1).requires_grad_(False)
+    yield "calibrator of labels", oc.Calibrator(curves, 10, -1, False, False, multilabel=True), 10
 
 
-def _results(
-    module: nn.Module, x: Tensor, grad: Tensor, backend: backends.Backend, dtype: torch.dtype
-) -> list[Tensor]:
+def _results(module: nn.Module, x: Tensor, grad: Tensor, backend: backends.Backend) -> list[Tensor]:
     # A calibrator's kernels serve only calls that need no gradient.
     trains = not isinstance(module, oc.Calibrator)
-    x = x.to(backend.device_type, dtype).requires_grad_(trains)
+    x = x.to(backend.device_type, copy=True).requires_grad_(trains)
     module.to(x)
     with backends.use(backend):
         out = module(x)
@@ -73,9 +67,8 @@ def _results(
     return [t.detach().cpu().double() for t in (out, *gradients)]
 
 
-def _keeps_order(x: Tensor, f: Tensor) -> bool:
-    values, indices = x.sort()
-    return torch.equal(values.diff().sign().double(), f.gather(-1, indices).diff().sign())
+def _order(x: Tensor) -> Tensor:
+    return torch.searchsorted(x.sort().values, x.contiguous())
 
 
 def run_check(chosen: list[backends.Backend] | None = None) -> dict[str, Any]:
@@ -89,11 +82,11 @@ def run_check(chosen: list[backends.Backend] | None = None) -> dict[str, Any]:
                 parameter.data += 0.1 * torch.randn_like(parameter)
             x, grad = torch.randn(2, 5, width)
             x[0] = x[0].round()
-            expected = _results(module, x, grad, backends.REFERENCE, torch.float64)
+            expected = _results(module, x.double(), grad, backends.REFERENCE)
             for backend in native:
                 own = found[backend.name]
                 try:
-                    actual = _results(module, x.clone(), grad, backend, torch.float32)
+                    actual = _results(module, x.float(), grad, backend)
                 except RuntimeError as error:
                     own["failures"].append(f"{name}: {error}")
                     continue
@@ -102,7 +95,7 @@ def run_check(chosen: list[backends.Backend] | None = None) -> dict[str, Any]:
                 worst = float(torch.stack(errors).max().nan_to_num(1))
                 own["largest_error"] = max(own["largest_error"], worst)
                 is_op = isinstance(getattr(module, "trained", None), Tensor)
-                if worst > _TOLERANCE or (is_op and not _keeps_order(x, actual[0])):
+                if worst > _TOLERANCE or (is_op and not torch.equal(_order(x), _order(actual[0]))):
                     own["failures"].append(name)
     passed = not any(result["failures"] for result in found.values())
     return {"versions": versions(), "backends": found, "passed": passed}
@@ -125,7 +118,6 @@ def describe(result: dict[str, Any]) -> str:
         lines.append(f"{name:12} largest relative error {found['largest_error']:.1e}: {verdict}")
     if result["versions"]["gpu"] != "none" and "cuda" not in result["backends"]:
         lines.append("The GPU has no kernels in this build, and runs the reference.")
-    if not result["backends"]:
-        return "\n".join([*lines, "No native kernels: everything runs on the reference."])
     verdict = "Every backend agrees with the reference." if result["passed"] else "FAILED."
-    return "\n".join([*lines, verdict])
+    alone = "No native kernels: everything runs on the reference."
+    return "\n".join([*lines, verdict if result["backends"] else alone])

@@ -60,10 +60,9 @@ def run_apply(args: Namespace) -> Result:
     calibrator, split = _calibrator_and_split(args, scored=False)
     out = calibrator.predict_proba(split.scores) if args.proba else calibrator(split.scores)
     name = "probs" if args.proba else "logits"
-    data.write(args.output, out.detach().numpy(), name, split, calibrator.class_names or ())
+    data.write(args.output, out.detach().numpy(), name, split)
     result = {"output": str(args.output), "holds": name, "shape": list(out.shape)}
-    text = f"Wrote calibrated {name} of shape {tuple(out.shape)} to {args.output}."
-    return _shown(split, result, text)
+    return _shown(split, result, f"Wrote calibrated {name} to {args.output}.")
 
 
 def run_evaluate(args: Namespace) -> Result:
@@ -107,9 +106,9 @@ def _request(args: Namespace, **known: Any) -> Request:
 
 def _reading(args: Namespace, split: Split) -> dict[str, Any]:
     """How to take the scores, where no calibrator says so."""
-    reading = {name: vars(args)[name] for name in ("dim", "ignore_index", "multilabel")}
-    said = split.probabilities or None if args.probabilities is None else args.probabilities
-    reading["probabilities"] = said
+    reading = {k: vars(args)[k] for k in ("dim", "ignore_index", "multilabel", "probabilities")}
+    if split.probabilities and args.probabilities is None:
+        reading["probabilities"] = True
     _check_kind(split, reading, "Say which they are with --probabilities or --logits.")
     return reading
 

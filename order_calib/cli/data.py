@@ -1,7 +1,6 @@
 """Reads and writes files of scores and labels. docs/command-line.md lists the formats."""
 
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +47,7 @@ def _is_table(path: Path) -> bool:
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
     if not (names.table_format(path) or path.suffix.lower() in archives.SUFFIXES):
-        suffixes = ", ".join(archives.SUFFIXES + names.TABLES)
+        suffixes = ", ".join([*archives.SUFFIXES, ".csv", ".tsv", ".txt", ".parquet"])
         raise ValueError(f"{path} must end in one of {suffixes}. {archives.CONVERT}")
     return bool(names.table_format(path))
 
@@ -67,26 +66,25 @@ def _name_classes(split: Split, request: Request) -> None:
             f"{split.path} has the classes {names.listed(own)}, and the calibrator has "
             f"{names.listed(known)}. Put them in its order, for a table with --score-columns."
         )
-    agreed = known or own if split.table else own or known
-    split.class_names = request.class_names or agreed or None
+    split.class_names = request.class_names or known or own or None
 
 
-def write(path: Path, scores: np.ndarray, name: str, split: Split, classes: Sequence[str]) -> None:
+def write(path: Path, scores: np.ndarray, name: str, split: Split) -> None:
     """`name` is "logits" or "probs". A format with room for what came with them keeps that."""
     from order_calib.cli.tables import write
 
     with files.replacing(path) as draft:
         if kind := names.table_format(path):
-            write.write(draft, kind, scores, name == "probs", split, classes)
+            write.write(draft, kind, scores, name == "probs", split)
         elif split.table and split.table.gap:
             raise ValueError(f"{split.table.gap} An array has no room for that, so write a table.")
         elif path.suffix == ".npy":
             np.save(draft, scores)
         else:
             arrays = (write.other_columns(split) if split.table else {}) | split.arrays
-            arrays |= {name: scores} | ({"class_names": np.array(classes)} if classes else {})
+            arrays |= {"class_names": np.array(split.class_names)} if split.class_names else {}
             # numpy.savez would take a column named "file" for its own argument.
             with zipfile.ZipFile(draft, "w") as archive:
-                for key, array in arrays.items():
+                for key, array in (arrays | {name: scores}).items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
                         np.save(entry, array.astype(str) if array.dtype == object else array)

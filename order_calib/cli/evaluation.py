@@ -57,10 +57,8 @@ def audit(args: Namespace, split: Split, reading: dict[str, Any]) -> Result:
     ece = result["before"]["ece"]
     floor = result["comparison"]["metrics"]["Before"]["ece_if_calibrated"]["high"]
     likely, where = ("is likely", "above") if ece > floor else ("is not likely", "within")
-    verdict = (
-        f"Calibration {likely} to help: the ECE of {ece:.2%} is {where} the {floor:.2%} that "
-        "perfect probabilities can show by chance on these rows."
-    )
+    chance = f"the {floor:.2%} that perfect probabilities can show by chance on these rows"
+    verdict = f"Calibration {likely} to help: the ECE of {ece:.2%} is {where} {chance}."
     return result | {"likely_to_help": ece > floor}, f"{table}\n\n{verdict}"
 
 
@@ -70,8 +68,6 @@ def _compare(args: Namespace, outputs: dict, split: Split, reading: dict[str, An
     if args.plot is not None:
         with files.replacing(args.plot) as draft:
             oc.plots.reliability(outputs, split.labels, **options).savefig(draft)
-    values = {
-        name.lower(): {metric: estimate.value for metric, estimate in own.items()}
-        for name, own in comparison.metrics.items()
-    }
+    metrics = comparison.metrics.items()
+    values = {name.lower(): {m: e.value for m, e in own.items()} for name, own in metrics}
     return values | {"comparison": comparison.to_dict()}, str(comparison)

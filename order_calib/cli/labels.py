@@ -8,31 +8,32 @@ import numpy as np
 from order_calib.cli import names
 from order_calib.cli.split import Request, Split
 
+BLANK = ("", "nan")
 _NO_AND_YES = (("false", "true"), ("no", "yes"), ("negative", "positive"), ("neg", "pos"))
 # Fewer rows than this say nothing about which column stands for their class.
 _FEWEST_ROWS = 5
 
 
 def distinct(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The different labels, with 2.0 as "2" and NaN blank, and each cell's place among them."""
+    """The different labels, with 2.0 as "2", and each cell's place among them."""
     found, places = np.unique(cells, return_inverse=True)
     return np.array([_plainly(str(word).strip()) for word in found]), places.reshape(cells.shape)
 
 
 def _plainly(word: str) -> str:
-    if word.isdecimal() or not names.NUMBER.fullmatch(word):
-        return str(int(word)) if word.isdecimal() else word
+    if not names.NUMBER.fullmatch(word):
+        return word
     number = float(word.replace(",", ".").replace("−", "-"))
-    return str(int(number)) if number.is_integer() else "" if math.isnan(number) else word
+    return str(int(number)) if number.is_integer() else word.lower()
 
 
 def right_or_wrong(labels: np.ndarray, predictions: np.ndarray, request: Request) -> np.ndarray:
     """Labels for the confidence in some predictions. Those that are left out stay so."""
     words, places = distinct(np.stack([labels, predictions]))
     truth, said = np.char.lower(words)[places]
-    if not set(truth) & set(said) - {""}:
+    if not set(truth) & set(said) - set(BLANK):
         raise ValueError("No prediction is any row's label. Both must name the classes alike.")
-    return np.where(np.isin(truth, ["", str(request.ignore_index)]), truth, truth == said)
+    return np.where(np.isin(truth, [*BLANK, str(request.ignore_index)]), truth, truth == said)
 
 
 def as_classes(split: Split, request: Request) -> np.ndarray:
@@ -40,12 +41,12 @@ def as_classes(split: Split, request: Request) -> np.ndarray:
     count = 2 if request.multilabel else max(split.width(request.dim), 2)
     classes = () if request.multilabel else split.class_names or ()
     words, places = distinct(split.arrays["labels"])
-    used = ~np.isin(words, ["", str(request.ignore_index)])
+    used = ~np.isin(words, [*BLANK, str(request.ignore_index)]) | np.isin(words, list(classes))
     numbering = _numbering(set(words[used].tolist()), classes, count)
-    spellings = [list(map(str, numbering)), classes]
+    spellings = [list(map(str, numbering)), list(map(_plainly, classes))]
     if count == 2:
         turned = tuple(map(names.bare, classes[::-1])) in _NO_AND_YES
-        spellings += [pair[::-1] if turned else pair for pair in _NO_AND_YES]
+        spellings += [list(pair[::-1] if turned else pair) for pair in _NO_AND_YES]
     readings = [np.array(names.find(words.tolist(), spelling)) for spelling in spellings]
     best = min(readings, key=lambda found: (found[used] < 0).sum())
     for place in np.argwhere((used & (best < 0))[places])[:1]:
@@ -56,7 +57,7 @@ def as_classes(split: Split, request: Request) -> np.ndarray:
         )
     if numbering != range(count):
         split.notes.append(f"The labels of the classes are {names.listed(spellings[0])}.")
-    if blank := (words == "")[places].sum():
+    if blank := (np.isin(words, BLANK) & ~used)[places].sum():
         split.notes.append(f"Left out for a blank label: {blank:,} of {places.size:,}.")
     return np.where(used, best, request.ignore_index)[places]
 

@@ -102,8 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             commands.check_outputs(args)
             result, text = args.run(args)
     except KeyboardInterrupt:
-        interrupts.report()
-        return interrupts.STATUS
+        return interrupts.report()
     except (ImportError, OSError, TypeError, ValueError) as error:
         _say("error", error)
         return 1

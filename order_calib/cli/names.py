@@ -18,7 +18,6 @@ OPTIONS = {
 }
 # The classes of a confidence, which is a score for whether a prediction is right.
 WRONG_AND_RIGHT = ("wrong", "right")
-TABLES = (".csv", ".tsv", ".txt", ".parquet")
 MOST_LISTED = 12
 NUMBER = re.compile(r"(?i)[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?|nan)")
 

@@ -64,7 +64,7 @@ class Split:
             yield
         except ValueError as error:
             if match := re.match(r"Row (\d+) (.*)", str(error), re.DOTALL):
-                row = int(match[1])
-                place = self.table.place(row) if self.table else f"{self.path}: row {row}"
+                row, table = int(match[1]), self.table
+                place = table.place(table.filled[row]) if table else f"{self.path}: row {row}"
                 error.args = (f"{place} {match[2]}",)
             raise

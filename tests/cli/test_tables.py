@@ -85,6 +85,9 @@ SAME = {
     "a class named NA": case(
         named("NA", "None", "c", "label").assign(label=np.array(["NA", "None", "c"])[Y])
     ),
+    "classes named nan and 01": case(
+        named("nan", "01", "c", "label").assign(label=np.array(["nan", "01", "c"])[Y]), scores=["*"]
+    ),
     "classes named x, y and z": case(named("x", "y", "z", "label")),
     "classes named by numbers": case(named(3, 5, 8, "label").assign(label=np.array([3, 5, 8])[Y])),
     "numbers over named labels": case(

@@ -85,9 +85,8 @@ def _header(
             break
         if len(cells) == width - 1 and _has_role(words) and any(row[-1] for row in rows):
             cells = ["", *cells]  # R has no name for the names of rows
-        among = [
-            cells[i] for i in numeric if i < len(cells) and any(map(is_number, words))
-        ] or words
+        under = [cells[i] for i in numeric if i < len(cells)]
+        among = under if any(map(is_number, words)) else words
         is_row = any(_IN_A_ROW.fullmatch(cell.strip()) for cell in among)
         if _has_role(among) or (not is_row and (width == 1 or "".join(cells[1:]).strip())):
             fits = not any(cells[width:]) and not any(any(row[len(cells) :]) for row in rows)
@@ -103,13 +102,11 @@ def _header(
 def _numbers_classes(rows: list[list[str]], numeric: list[int]) -> bool:
     """Whether the first row of numbers names its columns, as pandas does with 0, 1, 2."""
     first, *rest = ([row[i].strip() for i in numeric] for row in rows)
-    if not all(map(str.isdigit, first)):
-        return False
     counts = first == [str(i) for i in range(len(first))]
     if counts and len(first) == len(rows[0]) > 1:
         return bool(rest) and first not in rest
     whole_below = not rest or any(cell.lstrip("-").isdigit() for row in rest for cell in row)
-    return not whole_below and (counts or len(set(first)) == len(first) > 1)
+    return not whole_below and (counts or len(set(filter(str.isdigit, first))) == len(first) > 1)
 
 
 def _decimal(cells: list[str], separator: str) -> str:

@@ -66,7 +66,6 @@ def write(path: Path, columns: Sequence[Column], source: Table) -> None:
         scores = [column.name for column in source.roles["scores"]]
         about["columns"] = [c for c in about["columns"] if c.get("field_name") not in scores]
         about["index_columns"] = [name for name in about["index_columns"] if isinstance(name, str)]
-        table = table.replace_schema_metadata(
-            {"pandas": json.dumps(about | {"column_indexes": []})}
-        )
+        about["column_indexes"] = []
+        table = table.replace_schema_metadata({"pandas": json.dumps(about)})
     pyarrow.parquet.write_table(table, path)

@@ -9,8 +9,7 @@ from order_calib.cli import labels, names
 from order_calib.cli.split import Request, Split
 from order_calib.cli.tables import parquet, text
 from order_calib.cli.tables.join import join
-from order_calib.cli.tables.options import by_number, listed
-from order_calib.cli.tables.roles import find_scores, name_roles
+from order_calib.cli.tables.roles import by_number, find_scores, listed, name_roles
 from order_calib.cli.tables.table import Column, Table, titles
 
 
@@ -21,12 +20,12 @@ def read(path: Path, request: Request, split: Split | None, given: np.ndarray | 
     for table in tables:
         name_roles(table, tables, request)
     split = split or _scores(tables[0], tables[-1].roles["labels"], given, request)
-    found: dict[str, list[Column]] = {}
+    found, segments = dict[str, list[Column]](), tables[0].roles["segments"]
     for table in tables:
         rows = None if table is split.table else join(split, table, request)
-        unused = {"not used": table.roles["not used"] + table.free()}
+        unused = [c for c in table.roles["not used"] + table.free() if c not in segments]
         where = "" if rows is None else f" in {table.path.name}"
-        for role, own in (table.roles | unused).items():
+        for role, own in (table.roles | {"not used": unused}).items():
             if own and (rows is None or role not in ("ids", "not used")):
                 found[role] = own if rows is None else [column.take(rows) for column in own]
                 shown = titles(own) if role == "scores" else [column.name for column in own]
@@ -59,10 +58,10 @@ def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request
     seen = [column.name for column in truth]
     if not request.multilabel and (truth or given is not None):
         words = labels.distinct(truth[0].text() if given is None else given)[0]
-        seen = sorted(set(words.tolist()) - {"", str(request.ignore_index)})
+        seen = sorted(set(words.tolist()) - {*labels.BLANK, str(request.ignore_index)})
     columns = table.roles["scores"] or find_scores(table, request, seen)
-    if order := names.find_all(request.known_columns, [column.name for column in columns]):
-        columns = [columns[i] for i in order] if len(order) == len(columns) else columns
+    order = names.find_all(request.known_columns, [column.name for column in columns])
+    columns = [columns[i] for i in order] if len(order) == len(columns) else columns
     table.roles["scores"], own = columns, titles(columns)
     if len(set(own)) < len(own):
         raise ValueError(f"{table.path} has two columns named {max(own, key=own.count)!r}.")
@@ -86,7 +85,8 @@ def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request
 def _is_confidence(table: Table, request: Request, classes: int) -> bool:
     """One score beside predictions is their confidence, unless it may be that of class 1."""
     roles, fitted_so = table.roles, request.class_names == names.WRONG_AND_RIGHT
-    if fitted_so or classes > 2 or names.kind(roles["scores"][0].name) == "confidence":
+    shown = classes > 2 or names.kind(roles["scores"][0].name) == "confidence"
+    if fitted_so or (shown and not request.known_width):
         named = [column for column in table.free() if names.kind(column.name) == "predictions"]
         roles["predictions"] = roles["predictions"] or named
         if request.scored and (fitted_so or named) and len(roles["predictions"]) != 1:

@@ -1,15 +1,18 @@
 """Gives columns their roles: by an option, the calibrator, a name or the labels. Or else asks."""
 
+import re
+import shlex
 from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
 
 from order_calib.cli import names
 from order_calib.cli.split import Request
-from order_calib.cli.tables.options import by_number, listed, option, question, select
 from order_calib.cli.tables.table import Column, Table, titles
 
 # These may have the role, or be a patient's weight and an arm of a trial.
 _DOUBTFUL = {"weight": "weights", "group": "groups"}
-_ONE_COLUMN = ("weights", "groups", "segments", "predictions")
 
 
 def name_roles(table: Table, tables: list[Table], request: Request) -> None:
@@ -20,7 +23,7 @@ def name_roles(table: Table, tables: list[Table], request: Request) -> None:
     for role, wanted in given.items():
         if {"labels": has_labels, "scores": has_scores and "*" not in str(wanted)}.get(role, True):
             among = [table] if role in ("labels", "scores") else tables
-            roles[role] = [column for column in select(among, wanted) if column in table.columns]
+            roles[role] = [column for column in _select(among, wanted) if column in table.columns]
     if has_scores and table.has_header and not given.get("scores"):
         roles["scores"] = _known(table, request)
     for column in table.free():
@@ -41,8 +44,8 @@ def name_roles(table: Table, tables: list[Table], request: Request) -> None:
     if not (has_scores or roles["labels"]):
         roles["labels"] = table.columns if len(table.columns) == 1 else table.free()
     for role, found in roles.items():
-        is_single = role in _ONE_COLUMN or (role == "labels" and not request.multilabel)
-        if request.scored and is_single and len(found) > 1:
+        many = role in ("scores", "ids", "not used") or (role == "labels" and request.multilabel)
+        if request.scored and not many and len(found) > 1:
             answers = [option(role, table, column) for column in found]
             raise question(table, f"the {role} could be in any of {listed(found)}.", answers)
 
@@ -60,9 +63,10 @@ def _known(table: Table, request: Request) -> list[Column]:
 def find_scores(table: Table, request: Request, labels: list[str]) -> list[Column]:
     """`labels` are the different ones, or for multi-label rows the names of their columns."""
     free = [column for column in table.free() if column not in table.roles["segments"]]
-    numeric = [column for column in free if column.holds_numbers()]
+    # A few cells that are no numbers do not make a column text. They are refused one by one.
+    numeric = [c for c in free if 2 * (~np.isnan(c.numbers)).sum() >= (~c.is_blank()).sum() > 0]
     if patterns := request.columns.get("scores"):
-        numeric = [column for column in select([table], patterns) if column in numeric]
+        numeric = [column for column in _select([table], patterns) if column in numeric]
     if not numeric:
         raise ValueError(f"{table.path} has no scores like -1.25 in {listed(table.columns)}.")
     sets = defaultdict(list)
@@ -94,3 +98,51 @@ def find_scores(table: Table, request: Request, labels: list[str]) -> list[Colum
         answers.append(f"{option('scores', table, *each)} (less any that is no class)")
     shown = listed(numeric) + f", and the labels {names.listed(labels)}" * bool(labels)
     raise question(table, f"which are the scores? It has numbers in {shown}.", answers)
+
+
+def _select(tables: Sequence[Table], wanted: Sequence[str]) -> list[Column]:
+    """Columns by name, by number from 0, or by a pattern with `*`, in lists with commas."""
+    found: list[Column] = []
+    for choice in wanted:
+        for part in [choice] if any(_matches(t, choice) for t in tables) else choice.split(","):
+            if not (columns := [column for table in tables for column in _matches(table, part)]):
+                has = " ".join(f"{table.path} has {listed(table.columns)}." for table in tables)
+                raise ValueError(f"There is no column {part!r}. {has}")
+            found += columns
+    return list(dict.fromkeys(found))
+
+
+def _matches(table: Table, choice: str) -> list[Column]:
+    columns = table.columns
+    for spell in (str.strip, names.fold):
+        if found := [column for column in columns if spell(column.name) == spell(choice)]:
+            return found
+    if re.fullmatch(r"-?[0-9]+", choice.strip()) and -len(columns) <= int(choice) < len(columns):
+        return [columns[int(choice)]]
+    pattern = ".*".join(map(re.escape, names.fold(choice).split("*")))
+    return by_number([c for c in columns if re.fullmatch(pattern, names.fold(c.name))])
+
+
+def by_number(columns: list[Column]) -> list[Column]:
+    numbers = names.numbers([column.name for column in columns]) or range(len(columns))
+    return [columns[i] for i in sorted(range(len(columns)), key=numbers.__getitem__)]
+
+
+def listed(columns: Sequence[Column]) -> str:
+    return names.listed([column.name for column in columns])
+
+
+def option(role: str, table: Table, *columns: Column) -> str:
+    """The option that gives these columns a role, quoted for a shell."""
+    own = [column.name.strip() for column in columns]
+    pattern = re.sub(r"\d+", "*", own[0])
+    if len(own) > names.MOST_LISTED and _matches(table, pattern) == list(columns):
+        return f"{names.OPTIONS[role][0]} {shlex.quote(pattern)}"
+    for i, column in enumerate(columns):
+        if not re.fullmatch(r"\w([\w.:\[\]()-]| \b)*", own[i]):
+            own[i] = str(table.columns.index(column))
+    return f"{names.OPTIONS[role][0]} {shlex.quote(','.join(own))}"
+
+
+def question(table: Table, text: str, answers: Sequence[str]) -> ValueError:
+    return ValueError(f"{table.path}: {text} Add {' or '.join(answers[: names.MOST_LISTED])}")

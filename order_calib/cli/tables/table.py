@@ -78,10 +78,6 @@ class Column:
             return np.asarray(self.cells.is_null())
         return np.asarray(pc.equal(pc.utf8_trim_whitespace(self.cells), "").fill_null(True))
 
-    def holds_numbers(self) -> bool:
-        """Whether most of what it holds is numbers."""
-        return 2 * (~np.isnan(self.numbers)).sum() >= max((~self.is_blank()).sum(), 1)
-
     def take(self, rows: np.ndarray) -> "Column":
         """Some of the cells, with a blank one for a row of -1."""
         return Column(self.name, self.cells.take(pa.array(rows, mask=rows < 0)), self.decimal)
@@ -112,7 +108,7 @@ class Table:
         # For each row of the file, its place in the columns or -1, and the reverse.
         self.rows, self.filled = np.where(filled, filled.cumsum() - 1, -1), np.flatnonzero(filled)
         gaps = np.flatnonzero(~filled[: self.filled[-1]])
-        self.gap = f"{self._place(gaps[0])} is empty." if len(gaps) else ""
+        self.gap = f"{self.place(gaps[0])} is empty." if len(gaps) else ""
         self.columns = self.columns if filled.all() else [c.take(self.filled) for c in self.columns]
         self.roles: dict[str, list[Column]] = {role: [] for role in names.OPTIONS}
 
@@ -122,16 +118,14 @@ class Table:
         return [column for column in self.columns if column not in taken]
 
     def place(self, row: int) -> str:
-        return self._place(self.filled[row])
-
-    def _place(self, row: int) -> str:
+        """Where a row of the file is, counting the empty ones."""
         return f"{self.path}: " + (f"line {self.lines[row]}" if self.lines else f"row {row}")
 
     def refuse(self, column: Column, wrong: np.ndarray, reason: str) -> None:
         """Raises for the first of a column's cells that is marked wrong."""
         for row in np.flatnonzero(wrong)[:1]:
-            cell = column.text()[row][:40]
-            raise ValueError(f"{self.place(row)} has {cell!r} in column {column.name!r}, {reason}")
+            place, cell = self.place(self.filled[row]), column.text()[row][:40]
+            raise ValueError(f"{place} has {cell!r} in column {column.name!r}, {reason}")
 
 
 def titles(columns: Sequence[Column]) -> list[str]:

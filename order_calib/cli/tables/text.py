@@ -48,10 +48,8 @@ def _table(path: Path, lines: list[str], quoting: int) -> Table:
     batches = iter(lambda: list(itertools.islice(rows, _BATCH_ROWS)), [])
     cells = pa.chunked_array((pa.array(batch, kind) for batch in batches), kind).combine_chunks()
     header = _as_typed(pa.array(layout.header or map(str, range(layout.width)), TEXT)).to_pylist()
-    columns = [
-        Column(name, _as_typed(pc.list_element(cells, i)), layout.decimal)
-        for i, name in enumerate(header)
-    ]
+    arrays = (_as_typed(pc.list_element(cells, i)) for i in range(layout.width))
+    columns = [Column(*pair, layout.decimal) for pair in zip(header, arrays, strict=True)]
     unquoted = layout.dialect["delimiter"] * (quoting == csv.QUOTE_NONE)
     return Table(path, columns, starts, layout.header is not None, unquoted)
 
@@ -82,17 +80,20 @@ def _rows(lines: list[str], layout: Layout, starts: list[int]) -> Iterator[list[
         yield cells
 
 
-def write(
-    path: Path, columns: Sequence[Column], separator: str, decimal: str, quoted: bool
-) -> None:
+def write(path: Path, columns: Sequence[Column], tabs: bool, source: Table) -> None:
+    # The cells that are kept have the table's decimal mark, so the new ones take it too.
+    decimal = source.columns[0].decimal or "."
+    separator = "\t" if tabs else ";" if decimal == "," else ","
+    special = f"[{separator}\r\n" + '"' * (separator != source.unquoted) + "]"
+
     def as_cells(cells: pa.Array) -> pa.Array:
         text = spelled(cells)
         if pa.types.is_floating(cells.type):
             return pc.replace_substring(text, ".", decimal)
         text = pc.if_else(_is_formula(text), pc.utf8_replace_slice(text, 0, 0, "'"), text)
-        special = pc.match_substring_regex(text, f"[{separator}\r\n" + '"' * quoted + "]")
         doubled = pc.replace_substring(text, '"', '""')
-        return pc.if_else(special, pc.replace_substring_regex(doubled, "(?s)^.+$", r'"\0"'), text)
+        quoted = pc.replace_substring_regex(doubled, "(?s)^.+$", r'"\0"')
+        return pc.if_else(pc.match_substring_regex(text, special), quoted, text)
 
     header = as_cells(pa.array([column.name for column in columns], TEXT)).to_pylist()
     cells = (as_cells(column.cells) for column in columns)

@@ -1,6 +1,5 @@
 """Writes calibrated scores into the table that they came from."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +11,11 @@ from order_calib.cli.tables import parquet, text
 from order_calib.cli.tables.table import Column, Table
 
 
-def write(
-    path: Path, kind: str, scores: np.ndarray, holds: bool, split: Split, classes: Sequence[str]
-) -> None:
+def write(path: Path, kind: str, scores: np.ndarray, holds: bool, split: Split) -> None:
     """`kind` is the format's suffix, and `holds` whether the scores are probabilities."""
     if scores.ndim > 2:
         raise ValueError(f"A table holds two axes, and these are {scores.shape}. Write .npz.")
-    scores = scores.reshape(len(scores), -1)
+    scores, classes = scores.reshape(len(scores), -1), split.class_names or ()
     if len(classes) != scores.shape[1]:
         classes = [f"class_{i}" for i in range(scores.shape[1])]
     table = split.table or Table(path, list(map(Column, classes, map(pa.array, scores.T))))
@@ -51,19 +48,15 @@ def write(
     if kind == ".parquet":
         parquet.write(path, columns, table)
     else:
-        # The cells that are kept have the table's decimal mark, so the new ones take it too.
-        decimal = old[0].decimal or "."
-        separator = "\t" if kind == ".tsv" else ";" if decimal == "," else ","
-        text.write(path, columns, separator, decimal, quoted=separator != table.unquoted)
+        text.write(path, columns, kind == ".tsv", table)
 
 
 def other_columns(split: Split) -> dict[str, np.ndarray]:
     """A table's columns that are no scores, as arrays for an archive."""
     roles, arrays = split.table.roles, dict[str, np.ndarray]()
-    usual = {c: archives.ROLES[role] for role in ("labels", "weights") for c in roles[role]}
+    usual = {tuple(roles[role]): archives.ROLES[role] for role in ("labels", "weights")}
     for i, column in enumerate(split.table.columns):
-        name = usual.get(column) if len(roles["labels"]) < 2 else None
-        name = name or column.name.strip() or f"column_{i}"
+        name = usual.get((column,), column.name.strip() or f"column_{i}")
         is_taken = name in (*arrays, *split.arrays, "logits", "probs", "class_names")
         if column not in roles["scores"]:
             arrays[f"{name}_{i}" if is_taken else name] = parquet.as_array(column)
