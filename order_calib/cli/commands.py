@@ -85,8 +85,7 @@ def run_export(args: Namespace) -> Result:
 
 
 def run_check(args: Namespace) -> Result:
-    result = check.run_check()
-    return result, check.describe(result)
+    return (result := check.run_check()), check.describe(result)
 
 
 def _shown(split: Split, result: dict[str, Any], *paragraphs: str) -> Result:

@@ -225,6 +225,12 @@ def test_options_reach_the_fit(run):
     np.testing.assert_allclose(found[:, :6], np.c_[expected.predict_proba(X), labels], atol=1e-6)
 
 
+def test_a_calibrator_of_class_1_is_not_given_a_confidence(run):
+    run(f"fit {table('confidence,label', '0.{4},{5}')} -o out")
+    name = table("confidence,label,prediction", "0.{4},{5},1")
+    assert json.loads(run(f"evaluate out {name} --json")[1])["read"]["not_used"] == ["prediction"]
+
+
 def test_logits_that_look_like_probabilities(run):
     name = saved(logits=X.softmax(1), labels=LABELS)
     assert run(f"fit {name} -o out --logits")[0] == run(f"evaluate out {name} --logits")[0] == 0

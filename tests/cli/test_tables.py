@@ -187,6 +187,9 @@ REFUSED = {
     "Add --score-columns svm or --score-columns mlp or": case(
         pd.DataFrame({"svm": X[:, 0], "mlp": X[:, 1], "label": 1 * (Y == 0)})
     ),
+    "Add --score-columns svm_score or": case(
+        pd.DataFrame({"svm_score": X[:, 0], "mlp_score": X[:, 1], "label": 1 * (Y == 0)})
+    ),
     "Add --weight-column weight .if so. or --ignore-column weight": case(CLEAN.assign(weight=70)),
     "Add --group-column group": case(CLEAN.assign(group=["control", "treated"] * 45)),
     "--class-names needs one for each": case(CLEAN, class_names=["a", "b"]),

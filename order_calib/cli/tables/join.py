@@ -49,14 +49,13 @@ def _in_order(split: Split, labels: Table) -> np.ndarray:
 def _keys(scores: Table, labels: Table, request: Request) -> tuple[list[Column], list[Column]]:
     """The columns of each table that tell which example a row is."""
     left, right = scores.roles["ids"], labels.roles["ids"]
-    titled = scores.has_header and labels.has_header
     if request.columns.get("ids"):
         if len(left) != len(right):
             raise ValueError("--id-column must name a column of each table, as in file,name.")
         return left, right
     pairs = list(itertools.product(left + scores.free(), right + labels.free()))
     named = [pair for pair in pairs if all(names.kind(c.name) != "row numbers" for c in pair)]
-    shared = [(a, b) for a, b in named if names.fold(a.name) == names.fold(b.name) and titled]
+    shared = [(a, b) for a, b in named if names.fold(a.name) == names.fold(b.name)]
     ids = [(a, b) for a, b in named if a in left and b in right]
     for keys in ([pair for pair in ids if pair in shared], shared, ids * (len(ids) == 1)):
         if len(set(_cells([b for _, b in keys]))) == len(labels.filled):

@@ -73,6 +73,8 @@ def find_scores(table: Table, request: Request, labels: list[str]) -> list[Colum
     for column in free:
         if stem := names.score_stem(column.name):
             sets[stem, names.kind(column.name), names.bare(column.name).isdigit()].append(column)
+    if len(sets["score", "", False]) == 2:  # such as svm_score and mlp_score, which mark no class
+        del sets["score", "", False]
     marked = [by_number(s) for s in sets.values() if len(titles(s)) > 1 and set(s) & set(numeric)]
     if patterns or len(marked) == 1 or len(numeric) == 1:
         return marked[0] if marked and not patterns else numeric
