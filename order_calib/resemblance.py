@@ -18,7 +18,7 @@ _SCORES_TO_SUSPECT = 20
 _NEVER = 1e-9
 # A softmax in float32 sums to 1 within this, whatever type it is then kept in.
 _SOFTMAX_ROUNDING = 1e-5
-_ROWS_COMPARED = 4096
+_GLANCE, _ROWS_COMPARED = 1024, 4096
 
 
 class WrongKindError(ValueError):
@@ -89,12 +89,14 @@ def check_logits(x: Tensor, dim: int | None, fitted_share: float) -> None:
         dim: The axis of classes, or None if each score stands alone.
         fitted_share: How much of what the calibrator was fitted on looked like probabilities.
     """
-    # Most batches of logits are cleared by their first score, and the rest by their first row.
-    if not 0 <= x[(0,) * x.ndim].item() <= 1:
+    # Nearly every batch of logits is cleared by its first score, or by a glance at a few more.
+    if not (x.ndim and 0 <= x.as_strided((), ()).item() <= 1):
+        return
+    if (x if x.numel() <= _GLANCE else x[(0,) * (x.ndim - 1)][:_GLANCE]).min().item() < 0:
         return
     rows = x.detach().reshape(-1, 1) if dim is None else x.detach().movedim(dim, -1)
-    first = rows[:_SCORES_TO_SUSPECT] if dim is None else rows[(0,) * (x.ndim - 1)]
-    if first.amin().item() < 0 or not in_range(rows).all():
+    low, high = map(float, rows.aminmax())
+    if not 0 <= low <= high <= 1 + OVERSHOOT:
         return
     rows, chance, rule = rows.reshape(-1, rows.shape[-1]), 0.5, "score lies from 0 to 1"
     if dim is not None:

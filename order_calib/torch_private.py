@@ -65,3 +65,9 @@ def own_buffers(module: nn.Module) -> Iterable[Tensor | None]:
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply`, less its checks for torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def members(module: torch.nn.Module, names: tuple[str, ...]) -> list[Any]:
+    """A module's attributes. `Module.__getattr__` is far slower."""
+    own = {**module._parameters, **module._buffers, **module._modules}
+    return [own[name] if name in own else getattr(module, name) for name in names]

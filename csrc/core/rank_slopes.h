@@ -139,7 +139,9 @@ class RankSlopes {
       const V secant = times_secant(splat<V>(1), knots[k], knots[k + 1]);
       const auto has_length = (gap > 0) & (secant > 0);
       const V pull = by_segment[k] / gap;
-      by_knot[k] -= has_length ? pull * (tangent(knots[k]) / secant - T(1)) : V{};
+      // With no length, it is the bend's own slope at the knot.
+      const V bending = by_segment[k] * bend_ * tangent(knots[k]);
+      by_knot[k] -= has_length ? pull * (tangent(knots[k]) / secant - T(1)) : bending;
       by_knot[k + 1] += has_length ? pull * (tangent(knots[k + 1]) / secant - T(1)) : V{};
     }
     for (int k = 0; k <= segments; ++k) by_knot[k] *= slope_;

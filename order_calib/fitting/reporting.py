@@ -94,8 +94,8 @@ def notes_on_bias(bias: Bias, names: Sequence[str] | None, keeps_order: bool) ->
     labelled, predicted = shares[:, 0] if len(bias.bias) == 1 else shares[:, :, 1]
     worst = int((labelled - predicted).abs().argmax())
     repair = (
-        f"keep_predictions=False repairs that, and should lower the NLL by about "
-        f"{bias.saving / bias.loss:.0%}, but it changes predictions"
+        f"keep_predictions=False repairs that, and should lower the NLL by "
+        f"{bias.saving / bias.loss:.0%} or more, but it changes predictions"
         if keeps_order
         else "this calibrator repairs that"
     )

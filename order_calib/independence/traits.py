@@ -43,7 +43,9 @@ class Traits(NamedTuple):
     def surprises(self, kinds: Tensor) -> Tensor:
         """Whether each row erred, less how often rows of its confidence and its kind do."""
         errors = (self.label != self.prediction).double()
-        for cells in (self._cells(torch.zeros_like(kinds)), self._cells(kinds)):
+        # A kind with few rows is a single cell, so its confidence is allowed for across kinds.
+        by_kind = self._cells(kinds)
+        for cells in (by_kind, self._cells(torch.zeros_like(kinds)), by_kind):
             errors -= (cells.bincount(errors * self.weight) / cells.bincount(self.weight))[cells]
         return errors
 

@@ -102,10 +102,10 @@ class Calibrator(nn.Module):
             checks.check_floats("logits", x)
         if self.lookalike_share is not None and has_values(x):
             self._check_kind(x, None if self.binary or self.multilabel else dim)
-        proportions = self.proportions
+        fitted, proportions = torch_private.members(self, ("map", "proportions"))
         shift = proportions.shift if proportions is not None and proportions.adapted else None
         reading = Reading(self.probabilities, self.mask_doublings, as_probabilities)
-        return self.map.serve(x, dim if columns > 1 else None, reading, shift)
+        return fitted.serve(x, dim if columns > 1 else None, reading, shift)
 
     def _check_kind(self, x: Tensor, dim: int | None) -> None:
         if not x.is_cpu and (self._checked_on_a_device or torch_private.is_capturing(x)):

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks
+from order_calib import checks, torch_private
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.nn.served import Map
 from order_calib.ops.serve_rows import LOGITS, Reading
@@ -23,8 +23,8 @@ class ClassStage(Map):
         self.register_buffer("log_softness", torch.zeros(()))
         self.bias = nn.Parameter(torch.zeros(first.num_classes))
         self.diagonal = nn.Parameter(torch.zeros(first.num_classes))
-        if full:
-            self.mixing = nn.Parameter(torch.zeros(first.num_classes, first.num_classes))
+        mixing = nn.Parameter(torch.zeros(first.num_classes, first.num_classes)) if full else None
+        self.register_parameter("mixing", mixing)
 
     @property
     def keeps_order(self) -> bool:
@@ -36,5 +36,6 @@ class ClassStage(Map):
         return self.serve(x, dim, LOGITS, None)
 
     def serve(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
-        stage = self.log_softness, self.bias, self.diagonal, self.mixing if self.full else None
-        return self.first.serve(x, dim, reading, shift, stage)
+        names = "first", "log_softness", "bias", "diagonal", "mixing"
+        first, *stage = torch_private.members(self, names)
+        return first.serve(x, dim, reading, shift, stage)

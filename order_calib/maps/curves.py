@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks
+from order_calib import checks, torch_private
 from order_calib.nn.served import Map
 from order_calib.ops.serve_rows import LOGITS, Reading
 from order_calib.ops.serve_scores import MAX_KNOTS, serve_scores
@@ -41,7 +41,9 @@ class Curves(Map):
 
     def serve(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
         """With one label, an axis of two holds two classes, whose difference is mapped."""
-        return serve_scores(x, (self.knots, self.log_slopes, self.offsets), shift, dim, reading)
+        return serve_scores(
+            x, torch_private.members(self, ("knots", "log_slopes", "offsets")), shift, dim, reading
+        )
 
     def extra_repr(self) -> str:
         return f"num_labels={self.num_labels}, num_knots={self.num_knots}"

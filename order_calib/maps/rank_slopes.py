@@ -1,10 +1,14 @@
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks
+from order_calib import checks, torch_private
+from order_calib.maps.built import built
 from order_calib.nn.served import Map
 from order_calib.ops.serve_rows import LOGITS, Reading, serve_rows
-from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes
+from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes, Weights
 
 MAX_SEGMENTS, MAX_RAMPS = 64, 64
 
@@ -54,11 +58,22 @@ class RankSlopes(Map):
         dim: int | None,
         reading: Reading,
         shift: Tensor | None,
-        stage: tuple[Tensor | None, ...] = (None,) * 4,
+        stage: Sequence[Tensor | None] = (None,) * 4,
     ) -> Tensor:
-        assert dim is not None
-        tensors = self.knots, self.weights, self.class_weights, *stage, shift
+        if dim is None:
+            return super().serve(x, dim, reading, shift)
+        tensors = *torch_private.members(self, ("knots", "weights", "class_weights")), *stage, shift
         return serve_rows(x, tensors, self.sizes, self.head, dim, reading)
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, head={self.head}, by_class={self.by_class}"
+
+
+def tempering(num_classes: int, slope: float, head: int | None) -> RankSlopes:
+    """Temperature scaling, which has one segment and nothing that bends it."""
+    sizes = Sizes(1, 0, 0, 0)
+    weights = torch.zeros(sizes.weights(), dtype=torch.float32)
+    Weights.unpack(weights, sizes).log_slope.fill_(math.log(slope))
+    Weights.unpack(weights, sizes).leak.fill_(1)
+    tensors = {"knots": torch.arange(2).clamp(max=(head or 2) - 1), "weights": weights}
+    return built(lambda: RankSlopes(num_classes, head, sizes, False), tensors)

@@ -118,7 +118,10 @@ def features_of(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: We
 
 def log_factors(features: Features, weights: Weights, class_weights: Tensor | None) -> Tensor:
     """How far each segment's slope is from the bend's. Rows are (rows, ...), after any folds."""
-    controls = features.row_ramps @ weights.row_weights
+    # One product for all folds is several times faster than one for each.
+    by_control = weights.row_weights.mT
+    controls = by_control.flatten(0, -2) @ features.row_ramps.T
+    controls = controls.unflatten(0, by_control.shape[:-1]).mT
     if features.gap_ramps.shape[-1]:
         by_depth = torch.tensordot(weights.gap_weights, features.gap_ramps, ([-1], [-1]))
     else:  # ONNX cannot load a product over an empty axis

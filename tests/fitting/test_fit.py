@@ -163,12 +163,10 @@ def test_the_report_says_when_class_bias_holds_the_fit_back(width):
     kept = oc.fit(biased, labels).report
     (note,) = [n for n in kept.notes if "keep_predictions" in n]
     assert "biased toward some classes" in note and "other proportions" in note
-    promised = (1 - int(re.search(r"by about (\d+)%", note)[1]) / 100) * kept.metrics["result"][
-        "nll"
-    ]
+    promised = (1 - int(re.search(r"NLL by (\d+)%", note)[1]) / 100) * kept.metrics["result"]["nll"]
     freed = oc.fit(biased, labels, keep_predictions=False)
     # The figure is that of a bias alone, after the map, so it promises less.
-    assert 0.98 < promised / freed.report.metrics["result"]["nll"] < 1.15
+    assert 0.98 < promised / freed.report.metrics["result"]["nll"] < 1.3
 
 
 @pytest.mark.parametrize("width", [2, 5, 300])

@@ -69,7 +69,10 @@ def test_repeating_rows_narrows_nothing(form):
         x, labels = x.flatten(0, 1), labels.flatten()
     groups = [f"image {i // 6}" for i in range(1800)] if form == "groups" else None
     repeated = metrics.compare({"raw": x}, labels, groups=groups)
-    assert (repeated.rows, repeated.examples) == (1800, 300)
+    assert (repeated.rows, repeated.examples) == (
+        1800,
+        pytest.approx(300, rel=0.01 * (form == "copies")),
+    )
     for metric, estimate in once.metrics["raw"].items():
         assert width(repeated.metrics["raw"][metric]) == pytest.approx(width(estimate), rel=0.1)
 
@@ -155,3 +158,41 @@ def test_an_infinite_nll_has_no_interval():
     sure = torch.eye(5)[X.argmax(1)]
     result = metrics.compare({"x": X, "sure": sure}, LABELS, probabilities={"sure": True})
     assert result.metrics["sure"]["nll"].value == math.inf and "+inf\n" in str(result)
+
+
+def accuracy_width(x, labels):
+    return width(metrics.compare({"x": x}, labels).metrics["x"]["accuracy"])
+
+
+@pytest.mark.parametrize("shards", [1, 3, 8])
+def test_sorting_independent_rows_widens_nothing(shards):
+    x = X + 2 * torch.arange(X.shape[1])  # so some labels are far more often wrong than others
+    order = torch.cat([r[LABELS[r].argsort()] for r in torch.arange(len(X)).chunk(shards)])
+    assert accuracy_width(x[order], LABELS[order]) < 1.15 * accuracy_width(x, LABELS)
+
+
+def test_runs_of_near_copies_keep_their_wide_intervals():
+    x, labels = X[:400].repeat_interleave(20, 0), LABELS[:400].repeat_interleave(20)
+    found = accuracy_width(x + 0.1 * torch.randn_like(x), labels)
+    assert 0.7 < found / accuracy_width(X[:400], LABELS[:400]) < 1.3
+
+
+def test_intervals_stay_inside_what_the_metric_can_be():
+    x = X[:50].clone()
+    x[0, LABELS[0]] = -50_000
+    result = metrics.compare({"good": X[:50], "wild": x}, LABELS[:50])
+    for metric in ("nll", "brier", "ece", "accuracy"):
+        assert result.metrics["wild"][metric].low >= 0
+    assert result.differences["wild"]["nll"].low >= -result.metrics["good"]["nll"].high
+
+
+def test_each_segment_is_compared_as_if_it_were_alone():
+    by = [("north", "south", "east")[row % 3] for row in range(len(X))]
+    result = metrics.compare(OUTPUTS, LABELS, by=by)
+    assert result.metrics == metrics.compare(OUTPUTS, LABELS).metrics
+    alone = metrics.compare({name: x[1::3] for name, x in OUTPUTS.items()}, LABELS[1::3])
+    assert sorted(result.segments) == ["east", "north", "south"]
+    assert result.segments["south"] == alone and "south" in str(result)
+    assert result.to_dict()["segments"]["south"]["rows"] == len(X[1::3])
+    with pytest.raises(ValueError, match="by needs one entry for each row"):
+        metrics.compare(OUTPUTS, LABELS, by=by[1:])

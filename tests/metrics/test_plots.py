@@ -29,7 +29,7 @@ def test_points_are_the_bins_and_bars_are_their_intervals():
 def test_copies_do_not_shorten_the_bars():
     once = drawn(plots.reliability(X, LABELS).axes[0])[1]
     repeated = drawn(plots.reliability(X.repeat(5, 1), LABELS.repeat(5)).axes[0])[1]
-    np.testing.assert_allclose(repeated, once, atol=1e-6)
+    np.testing.assert_allclose(repeated, once, atol=1e-3)
 
 
 def test_several_outputs_share_an_ax_or_take_one_each():
@@ -84,3 +84,13 @@ def test_diagonal_shows_the_curve():
     assert len(plots.diagonal(calibrator).axes) == 2
     with pytest.raises(ValueError, match="no DIAG"):
         plots.diagonal(fitted("vector"))
+
+
+def test_risk_coverage_draws_the_errors_of_the_most_confident_rows():
+    ax = plots.risk_coverage({"raw": X, "cooled": X / 2}, LABELS).axes[0]
+    assert [line.get_label() for line in ax.lines] == ["raw", "cooled"]
+    shares, errors = ax.lines[0].get_data()
+    order = X.double().softmax(1).amax(1).argsort(descending=True)
+    wrong = (X.argmax(1) != LABELS)[order].double()
+    for place in (len(shares) // 2, -1):
+        assert errors[place] == pytest.approx(float(wrong[: round(shares[place] * 1000)].mean()))

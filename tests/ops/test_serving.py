@@ -7,7 +7,9 @@ import torch
 
 import order_calib as oc
 from order_calib import backends
+from order_calib.maps.class_stage import ClassStage
 from order_calib.maps.curves import Curves
+from order_calib.maps.proportions import Proportions
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import Sizes, Weights
 from tests.samples import (
@@ -18,6 +20,7 @@ from tests.samples import (
     assert_weak_order,
     hard_rows,
     rows_for,
+    with_gradients,
 )
 
 # Both sides of each design's limit, without a head and with one.
@@ -167,6 +170,65 @@ def test_a_write_to_a_parameter_is_served_at_once(native):
         module(x)
 
 
+def shifted(module, choices, classes):
+    module.proportions = Proportions(choices, classes, adapted=True)
+    module.proportions.shift.normal_()
+    return module
+
+
+def corrected(module, kind):
+    if kind in ("vector", "matrix", "both"):
+        first = module.map
+        module.map = ClassStage(first, full=kind != "vector").requires_grad_(False)
+        for name in ("bias", "diagonal", "mixing")[: 2 + module.map.full]:
+            getattr(module.map, name).normal_(0, 0.3 if name == "bias" else 0.05)
+        module.map.log_softness.fill_(-5)
+    return shifted(module, 1, module.num_classes) if kind in ("shift", "both") else module
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("kind", ["vector", "matrix", "shift", "both"])
+@pytest.mark.parametrize(
+    ("width", "head"), [(3, None), (21, None), (128, None), (129, None), (257, None), (40, 8)]
+)
+def test_a_correction_follows_the_reference(native, width, head, kind, dtype):
+    x = 3 * torch.randn(19, width, dtype=dtype)
+    x[1, 1:], x[2, ::2], x[3], x[4, 0], x[5] = -1e9, -math.inf, -1e9, math.nan, -math.inf
+    x[1, 1 : head or 1] = 0  # a mask at a head's edge sinks further in the kernel
+    module = corrected(calibrator(width, head), kind)
+    assert_follows_the_reference(module, x)
+    expected, module.dim = module.predict_proba(x), 1
+    torch.testing.assert_close(module.predict_proba(x.T[None])[0].T, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dim", [-1, 1])
+@pytest.mark.parametrize("given", ["logits", "probabilities", "corrected", "softmax"])
+@pytest.mark.parametrize("shape", [(0, 1, 0), (0, 1, 0.7), (2, 0.01, 0.3)], ids=str)
+@pytest.mark.parametrize("width", [3, 21, 129])
+def test_the_gradient_of_the_scores_follows_the_reference(native, width, shape, given, dim):
+    x = 3 * torch.randn(1, 19, width, dtype=torch.float64)
+    if given == "probabilities":
+        x = x.softmax(-1)
+    else:
+        x[0, 1, 1:], x[0, 2, ::2], x[0, 3, 1] = -1e9, -math.inf, x[0, 3, 0]
+        x[0, 4, 0] = math.nan if given == "logits" else 0
+    module = calibrator(width, None, given == "probabilities", dim, shape=shape).double()
+    module = corrected(module, "both") if given == "corrected" else module
+    x = x.movedim(-1, dim)
+    serve, grad = module.predict_proba if given == "softmax" else module, torch.randn_like(x)
+    with backends.use(backends.REFERENCE):
+        expected = with_gradients(serve, [x], grad)[1]
+    torch.testing.assert_close(with_gradients(serve, [x], grad)[1], expected, atol=1e-8, rtol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_gradient_in_the_usual_types(native, dtype):
+    module, x, grad = calibrator(10), 3 * torch.randn(40, 10).to(dtype), torch.randn(40, 10)
+    with backends.use(backends.REFERENCE):
+        expected = with_gradients(module, [x], grad)[1]
+    assert_close_by_row(with_gradients(module, [x], grad)[1], expected, 40 * torch.finfo(dtype).eps)
+
+
 def curves(labels, knots, probabilities=False, dim=-1):
     module = Curves(labels, knots).requires_grad_(False)
     module.knots.copy_((4 * torch.randn(knots)).sort().values)
@@ -208,3 +270,26 @@ def test_a_curve_never_falls_between_neighbouring_floats(backend, probabilities)
     z = z.flatten().sort().values
     out = module(z)
     assert (out.diff() >= 0).all() and torch.equal(out.sign(), (z - 0.5 * probabilities).sign())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.parametrize("shape", [(300, 2), (3, 2, 90)])
+def test_two_columns_follow_the_reference(native, shape, probabilities, adapted, dtype):
+    x = 4 * torch.randn(shape)
+    x = x.softmax(1) if probabilities else x
+    rows = [[0, 1], [1, 1], [-1e9, 0], [0, -math.inf], [-1e9, -1e8], [math.inf, 0], [0, math.nan]]
+    x.movedim(1, -1)[(0,) * (x.ndim - 2)][:7] = torch.tensor(rows)
+    module = oc.Calibrator(curves(1, 9).map, 2, 1, False, probabilities)
+    module, x = shifted(module, 1, 2) if adapted else module, x.to(dtype)
+    with backends.use(backends.REFERENCE):
+        expected = module(x), module.predict_proba(x)
+    found, tolerance = (module(x), module.predict_proba(x)), 1e-10 if x.itemsize == 8 else 5e-5
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def test_each_label_takes_its_own_shift(backend):
+    module, z = curves(3, 4), torch.randn(5, 3)
+    before, shift = module(z), shifted(module, 3, 2).proportions.shift
+    torch.testing.assert_close(module(z), before + shift[:, 1] - shift[:, 0])

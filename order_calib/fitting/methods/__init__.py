@@ -21,11 +21,12 @@ _PAPERS: dict[str, Callable[[Problem], Method]] = {
 
 def choose(problem: Problem, can_improve: bool) -> Method:
     options, keep = problem.options, problem.options.keep_predictions
-    if options.method == "temperature" and problem.lone_scores:
+    two_sided = problem.lone_scores or problem.num_classes == 2
+    if options.method == "temperature" and two_sided:
         return curves.StraightMethod(problem)
     if not options.default_maps:
         return _PAPERS[options.method](problem)
-    if problem.lone_scores or problem.num_classes == 2:
+    if two_sided:
         free = options.method == "auto" and (problem.lone_scores if keep is None else not keep)
         return curves.CurvesMethod(problem, moves_zero=free and can_improve)
     if keep is False and can_improve and problem.folds.count > 1:

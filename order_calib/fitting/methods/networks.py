@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from order_calib.fitting.bias import losses_and_pulls
 from order_calib.fitting.method import Candidate, Method, Parts
 from order_calib.fitting.methods.modules import architectures, drawn
-from order_calib.fitting.methods.slopes import RankSlopesMethod
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.whole_rows import WholeRows
 from order_calib.maps.baselines import Unconstrained
 from order_calib.maps.built import built, prefixed
 from order_calib.maps.ensemble import Ensemble
+from order_calib.maps.rank_slopes import tempering
 from order_calib.nn.layers import mlp
 from order_calib.nn.ranked import OrderInvariant, OrderPreserving
 from order_calib.nn.served import Map
@@ -98,7 +98,7 @@ class SortedNetworks(_Networks):
 
     def build(self, parts: Parts) -> Map:
         if not parts:
-            return RankSlopesMethod(self.problem, "oi").build(parts)
+            return tempering(self.problem.num_classes, self.problem.slope, self.problem.head)
         ((share, candidate),) = parts
         shape = self.problem.num_classes, -1, self.problem.head
         return built(

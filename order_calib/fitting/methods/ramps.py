@@ -75,27 +75,14 @@ class Ramps:
         return log_factors(features, self._weights(shared), own if own.numel() else None)
 
     def map(self, shared: Tensor, own: Tensor | None) -> RankSlopes:
-        tensors = {"knots": torch.cat([self.ranks, self.ramp_knots])}
-        tensors["weights"] = self._weights(shared).pack()
-        if own is None:
-            return self._built(self.sizes._replace(class_gaps=0), tensors)
-        tensors["class_weights"] = own.new_zeros(self.problem.num_classes, CLASS_WEIGHTS)
-        tensors["class_weights"][self.classes] = own[:-1]
-        return self._built(self.sizes, tensors)
-
-    def plain(self) -> RankSlopes:
-        """Temperature scaling in strict order needs one segment. A bend or a leak needs all."""
-        start = self.problem.start
-        ranks = self.ranks if start.bend or start.leak < 1 else self.ranks[:2]
-        sizes = Sizes(len(ranks) - 1, 0, 0, 0)
-        zeros = self.scalars.new_zeros(sizes.weights() - len(self.scalars))
-        return self._built(
-            sizes, {"knots": ranks.clone(), "weights": torch.cat([self.scalars, zeros])}
-        )
-
-    def _built(self, sizes: Sizes, tensors: dict[str, Tensor]) -> RankSlopes:
-        width, head = self.problem.num_classes, self.problem.head
-        return built(lambda: RankSlopes(width, head, sizes, "class_weights" in tensors), tensors)
+        width, head, by_class = self.problem.num_classes, self.problem.head, own is not None
+        knots = torch.cat([self.ranks, self.ramp_knots])
+        tensors = {"knots": knots, "weights": self._weights(shared).pack()}
+        if own is not None:
+            tensors["class_weights"] = own.new_zeros(width, CLASS_WEIGHTS)
+            tensors["class_weights"][self.classes] = own[:-1]
+        sizes = self.sizes._replace(class_gaps=self.sizes.class_gaps * by_class)
+        return built(lambda: RankSlopes(width, head, sizes, by_class), tensors)
 
 
 def _basis(segments: int) -> Tensor:

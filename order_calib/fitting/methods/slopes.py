@@ -15,8 +15,9 @@ from order_calib.fitting.methods.ramps import Ramps
 from order_calib.fitting.minimise import chunks, minimise, with_gradient
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.segments import Segments
-from order_calib.maps.rank_slopes import RankSlopes
-from order_calib.nn.diagonal import Temperature
+from order_calib.fitting.start import Start
+from order_calib.maps.rank_slopes import RankSlopes, tempering
+from order_calib.reference.rank_slopes import CONTROLS
 
 # Each method's candidates.
 _PRIORS = {"auto": {"oi": TIMID, "op": BY_CLASS}, "oi": {"oi": BOLD}, "op": {"op": BY_CLASS}}
@@ -32,7 +33,7 @@ class TemperatureMethod(Method):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, Segments.cut(problem))
 
-    def build(self, parts: Parts) -> Temperature:
+    def build(self, parts: Parts) -> RankSlopes:
         return self.problem.temperature()
 
 
@@ -79,9 +80,11 @@ class RankSlopesMethod(Method):
         return self.ramps.log_factors(*model, rows)
 
     def build(self, parts: Parts) -> RankSlopes:
-        if not parts:
-            return self.ramps.plain()
+        problem, sizes = self.problem, self.ramps.sizes
+        if not parts and problem.start == Start(problem.slope):
+            return tempering(problem.num_classes, problem.slope, problem.head)
         models = [(share / len(c.models), a, b) for share, c in parts for a, b in c.models]
-        shared = torch.stack([share * weights for share, weights, _ in models]).sum(0)
+        zeros = self.start.new_zeros((sizes.row_ramps + 1) * CONTROLS + sizes.gap_ramps)
+        shared = sum((share * weights for share, weights, _ in models), zeros)
         own = [share * weights for share, _, weights in models if len(weights)]
         return self.ramps.map(shared, torch.stack(own).sum(0) if own else None)

@@ -1,0 +1,139 @@
+import pickle
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import order_calib as oc
+from order_calib.backends import Backend
+from tests.samples import FITS, assert_same_bits, fitted, scores_for
+
+SKEWED = torch.tensor([0.6, 0.25, 0.1, 0.04, 0.01])
+NAMES = ["ant", "bee", "cat", "dog", "eel"]
+
+
+def population(rows, shares):
+    """Overconfident and biased scores, their labels, and the true logits."""
+    labels = shares.multinomial(rows, replacement=True)
+    evidence = 1.5 * (torch.randn(rows, len(shares)) + 1.5 * torch.eye(len(shares))[labels])
+    return 2 * evidence + torch.linspace(0, 1, len(shares)), labels, evidence + shares.log()
+
+
+def fit_on_even_rows(width=5, rows=5000, **options):
+    return oc.fit(*population(rows, torch.ones(width))[:2], **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"keep_predictions": False}, {"method": "temperature"}], ids=str
+)
+@pytest.mark.parametrize("shares", [SKEWED, SKEWED[::3] / SKEWED[::3].sum()], ids=len)
+def test_given_or_estimated_proportions_reach_the_truth(shares, options):
+    calibrator, (x, labels, truth) = (
+        fit_on_even_rows(len(shares), **options),
+        population(8000, shares),
+    )
+    best = oc.metrics.nll(truth, labels)
+    assert oc.metrics.nll(calibrator(x), labels) > 1.3 * best
+    for adapted in (oc.adapt(calibrator, shares), oc.adapt(calibrator, scores=x)):
+        assert oc.metrics.nll(adapted(x), labels) < 1.03 * best
+        assert adapted.report.proportions == pytest.approx(shares.tolist(), abs=0.03)
+        assert "CAN CHANGE PREDICTIONS" in str(adapted.report)
+    assert calibrator.report.proportions is None
+
+
+@pytest.mark.parametrize(("width", "rows"), [(5, 30), (5, 3000), (150, 300)])
+def test_no_shift_costs_next_to_nothing(width, rows):
+    calibrator, (x, labels, _) = fit_on_even_rows(width, 2000), population(9000, torch.ones(width))
+    adapted = oc.adapt(calibrator, scores=x[:rows])
+    assert oc.metrics.nll(adapted(x), labels) < 1.01 * oc.metrics.nll(calibrator(x), labels)
+
+
+def test_a_class_that_the_fit_never_saw_is_not_blown_up():
+    calibrator, (x, labels, _) = fit_on_even_rows(200, 150), population(4000, torch.ones(200))
+    adapted = oc.adapt(calibrator, torch.ones(200))
+    assert oc.metrics.nll(adapted(x), labels) < 1.02 * oc.metrics.nll(calibrator(x), labels)
+
+
+def test_a_detector_that_was_fitted_on_balanced_rows():
+    (x, labels, _), (new, answers, truth) = (
+        population(20000, torch.tensor(shares)) for shares in ([0.5, 0.5], [0.98, 0.02])
+    )
+    calibrator, z = oc.fit(x.diff()[:, 0], labels), new.diff()[:, 0]
+    for given in ({"proportions": 0.02}, {"proportions": [980, 20]}, {"scores": z}):
+        adapted = oc.adapt(calibrator, **given)
+        assert oc.metrics.nll(adapted(z), answers) < 1.03 * oc.metrics.nll(truth, answers)
+
+
+def test_each_label_of_many():
+    def tagged(shares):
+        labels = torch.rand(9000, 3) < shares
+        return 3 * torch.randn(9000, 3) + 6 * labels, labels
+
+    shares = torch.tensor([0.5, 0.05, 0.8])
+    calibrator, (z, _) = oc.fit(*tagged(torch.tensor(0.5)), multilabel=True), tagged(shares)
+    for adapted in (oc.adapt(calibrator, shares), oc.adapt(calibrator, scores=z)):
+        torch.testing.assert_close(adapted.predict_proba(z).mean(0), shares, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_any_calibrator_adapts_again_without_compounding_and_is_stored(name, tmp_path):
+    calibrator, x = fitted(name), scores_for(name, 50, 1)[0]
+    shares = torch.linspace(0.1, 0.9, calibrator.num_classes)
+    once = oc.adapt(calibrator, shares)
+    oc.save(oc.adapt(calibrator, scores=x), tmp_path / "file")
+    again = oc.adapt(oc.load(tmp_path / "file"), shares)
+    assert not torch.allclose(once.predict_proba(x), calibrator.predict_proba(x), atol=1e-3)
+    for other in (again, pickle.loads(pickle.dumps(once))):
+        assert_same_bits(other(x), once(x))
+        assert other.report == once.report
+
+
+@pytest.mark.parametrize("name", ["auto", "freed", "two-columns", "multilabel"])
+def test_an_adapted_default_is_one_native_call(name, monkeypatch):
+    calibrator, x = fitted(name), scores_for(name, 50, 1)[0]
+    adapted = oc.adapt(calibrator, torch.full((calibrator.num_classes,), 0.3))
+    calls, launch = [], Backend.launch
+    monkeypatch.setattr(Backend, "launch", lambda *a, **k: (calls.append(a[1]), launch(*a, **k)))
+    with torch.profiler.profile() as profile:
+        adapted.predict_proba(x)
+    assert len(calls) == 1
+    assert not {"aten::add", "aten::softmax"} & {event.name for event in profile.events()}
+
+
+def test_counts_names_and_zeros():
+    calibrator, x = fit_on_even_rows(rows=500, class_names=NAMES), torch.randn(9, 5)
+    counts = [60, 25, 10, 5, 0]
+    by_name = dict(reversed(list(zip(NAMES, counts, strict=True))))
+    expected = oc.adapt(calibrator, [n / 100 for n in counts])(x)
+    for given in (counts, by_name, pd.Series(by_name)):
+        torch.testing.assert_close(oc.adapt(calibrator, given)(x), expected)
+    assert expected.isfinite().all() and expected.softmax(1)[:, 4].max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"proportions": [1, 2]}, "each of the 5 classes"),
+        ({"proportions": [1, 2, 3, 4, -1]}, "not negative"),
+        ({"proportions": [0] * 5}, "not all 0"),
+        ({"proportions": [1, 2, 3, 4, float("nan")]}, "finite"),
+        ({"proportions": {"ant": 1, "fox": 2}}, "names 'fox'"),
+        ({"proportions": {"ant": 1}}, "lacks"),
+        ({}, "either proportions, or scores"),
+        ({"proportions": [1] * 5, "scores": torch.randn(9, 5)}, "either proportions, or scores"),
+        ({"scores": torch.randn(9, 4)}, "5 classes"),
+        ({"scores": torch.randn(0, 5)}, "no rows"),
+        ({"scores": torch.full((9, 5), torch.nan)}, "Row 0 holds NaN"),
+        ({"scores": torch.randn(9, 5).softmax(1)}, "probabilities"),
+    ],
+)
+def test_errors(given, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        oc.adapt(fit_on_even_rows(rows=200, class_names=NAMES), **given)
+
+
+def test_a_calibrator_from_an_older_file_must_be_fitted_again():
+    older = oc.load(Path(__file__).parent / "fixtures" / "v2" / "auto.safetensors")
+    with pytest.raises(ValueError, match="Fit it again"):
+        oc.adapt(older, [1] * older.num_classes)

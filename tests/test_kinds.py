@@ -1,0 +1,56 @@
+"""Probabilities that are served in place of logits, and the reverse."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import order_calib as oc
+from tests.samples import miscalibrated
+
+X, LABELS = miscalibrated(400, 10)
+PAIRS, SIDES = miscalibrated(400, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "temperature"}, {"method": "vector"}], ids=str)
+def test_one_float32_row_of_ten_probabilities_is_refused(options, tmp_path):
+    oc.save(oc.fit(X, LABELS, **options), tmp_path / "file")
+    calibrator = oc.load(tmp_path / "file")
+    for serve in (calibrator, calibrator.predict_proba):
+        with pytest.raises(ValueError, match="fitted on logits, and every row"):
+            serve(X[:1].softmax(1))
+
+
+def test_few_short_rows_could_be_logits():
+    calibrator, p = oc.fit(PAIRS, SIDES), (PAIRS / 8).softmax(1).bfloat16()
+    assert calibrator(p[:1]).isfinite().all() and calibrator(p[:1].repeat(99, 1)).isfinite().all()
+    with pytest.raises(ValueError, match="these are probabilities"):
+        calibrator(p)
+
+
+def test_single_scores_need_enough_rows():
+    z = PAIRS.diff()[:, 0]
+    calibrator = oc.fit(z, SIDES)
+    assert calibrator(z[:20].sigmoid()).isfinite().all()
+    assert calibrator(torch.zeros(500)).isfinite().all()
+    with pytest.raises(ValueError, match="every score lies from 0 to 1"):
+        calibrator((z / 8).sigmoid())
+
+
+def test_logits_that_mostly_lie_from_0_to_1_are_served():
+    z = torch.cat([torch.rand(399), torch.tensor([1.5])])
+    assert oc.fit(z, torch.rand(400) < z)(z[:399]).isfinite().all()
+
+
+def test_logits_are_refused_by_a_calibrator_of_probabilities():
+    with pytest.raises(ValueError, match="fitted on probabilities"):
+        oc.fit(X.softmax(1), LABELS, probabilities=True)(X[:1])
+
+
+def test_what_does_not_check():
+    p = X[:5].softmax(1)
+    assert oc.fit(X, LABELS, probabilities=False)(p).isfinite().all()
+    exported = torch.export.export(oc.fit(X, LABELS), (X[:5],)).module()
+    assert exported(p).isfinite().all()
+    older = oc.load(Path(__file__).parent / "fixtures" / "v2" / "auto.safetensors")
+    assert older(torch.randn(5, older.num_classes).softmax(1)).isfinite().all()
