@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ FOLDER = Path(__file__).resolve().parents[2] / "shared" / "logits"
 # NLLs clip probabilities here, as the paper does, so that an exact zero leaves a finite figure.
 LEAST_PROBABILITY = 1e-15
 PAPERS_FILE, CURVES_FILE = "cifar10_densenet40", "cifar100_resnet50"
+# Their ratios would decide any mean.
+EXTREME_FILES = ("news20_probs", "speaker_fvcaus")
 
 
 @dataclasses.dataclass
@@ -64,6 +66,26 @@ def files(folder: Path, name: str = "*") -> Iterator[Outputs]:
     for path in sorted(folder.glob(f"{name}.npz")):
         splits = data.read(path)
         yield Outputs(path.stem, splits["val"], splits["test"])
+
+
+class Logits(NamedTuple):
+    name: str
+    val: Tensor
+    val_labels: Tensor
+    test: Tensor
+    test_labels: Tensor
+
+
+def ordinary_logits(folder: Path) -> Iterator[Logits]:
+    """The ordinary files, with the logarithm of any that holds probabilities."""
+    for outputs in files(folder):
+        splits = []
+        for split in (outputs.val, outputs.test):
+            x = split.scores.float()
+            x = x.clamp(min=LEAST_PROBABILITY).log() if outputs.val.probabilities else x
+            splits += [x, split.labels.long()]
+        if outputs.name not in EXTREME_FILES:
+            yield Logits(outputs.name, *splits)
 
 
 def paper(device: torch.device, logits: Path) -> Iterator[Record]:

@@ -17,7 +17,7 @@ CPU_ONLY = True
 SEEDS = (0, 1, 2)
 FEW_ROWS = 200
 # Their ratios to temperature scaling are so far from 1 that they would decide any mean.
-EXTREME = ("news20_probs", "speaker_fvcaus")
+EXTREME = calibration.EXTREME_FILES
 
 
 def peer(name: str) -> Any:

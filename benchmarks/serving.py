@@ -3,17 +3,26 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import order_calib as oc
 from benchmarks import tables
-from benchmarks.measure import Record, check, race
+from benchmarks.measure import Record, both_ways, check, race
 from order_calib import backends
 
 _FITTED_ROWS = {10: 5000, 100: 5000, 1000: 20000, 50257: 2000}
 _SERVED_ROWS = (1, 32, 1000)
+# The width and the keywords of each other kind of fit.
+_OTHERS: dict[str, tuple[int, dict[str, Any]]] = {
+    "Two columns": (2, {}),
+    "Temperature, 100 classes": (100, {"method": "temperature"}),
+    "`keep_predictions=False`, 100 classes": (100, {"keep_predictions": False, "guard": False}),
+    "The paper's OI, 10 classes": (10, {"method": "oi", "hidden": (50, 50), "guard": False}),
+}
+_OTHER_ROWS, _GRADIENT_SHAPE = (1, 32, 2000), (4000, 100)
 
 
 def synthetic(
@@ -70,3 +79,32 @@ def calibrator_table(records: list[Record]) -> str:
         cells.setdefault((r["width"], f"`{r['backend']}`"), []).append(cell)
     header = ["Classes", "Backend", *(f"{rows} row{'s' * (rows > 1)}" for rows in _SERVED_ROWS)]
     return tables.markdown(header, [[*key, *row] for key, row in cells.items()])
+
+
+def other_calibrators(device: torch.device, logits: Path) -> Iterator[Record]:
+    for name, (width, options) in _OTHERS.items():
+        x, labels = synthetic(max(_OTHER_ROWS), width)
+        fitted = oc.fit(x, labels, **options).to(device)
+        for batch in (x[:rows].to(device) for rows in _OTHER_ROWS):
+            calls = {
+                "ours": lambda fitted=fitted, batch=batch: fitted.predict_proba(batch),
+                "softmax": lambda batch=batch: torch.softmax(batch / 1.5, -1),
+            }
+            yield {"fit": name, "rows": len(batch), "forward": race(calls, device)}
+    x, labels = synthetic(*_GRADIENT_SHAPE)
+    contenders = {"ours": oc.fit(x, labels).to(device), "softmax": lambda x: x.log_softmax(-1)}
+    grad = torch.randn_like(x, device=device)
+    calls = {name: both_ways(f, [x.to(device)], grad) for name, f in contenders.items()}
+    yield {"both": race(calls, device)}
+
+
+def other_calibrators_table(records: list[Record]) -> str:
+    cells: dict[str, list[str]] = {}
+    for r in records[:-1]:
+        cells.setdefault(r["fit"], []).append(f"{1 / tables.ratio(r['forward'], 'softmax'):.1f}")
+    header = ["Rows", *map(str, _OTHER_ROWS)]
+    return (
+        tables.markdown(header, [[name, *row] for name, row in cells.items()])
+        + f"\n\nForward and backward through a frozen default, at {tables.shape(_GRADIENT_SHAPE)}, "
+        f"take {1 / tables.ratio(records[-1]['both'], 'softmax'):.1f} times `log_softmax`."
+    )

@@ -1,0 +1,168 @@
+"""`adapt` and the thresholds, on the test splits of real classifiers."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
+from torch import Tensor
+
+import order_calib as oc
+from benchmarks import calibration, tables
+from benchmarks.measure import Record, peak_bytes
+from benchmarks.serving import synthetic
+
+CPU_ONLY = True
+_SHIFTS, _SERVED_ROWS = 10, 5000
+_DRAWS, _COVERAGE, _COVERAGE_ROWS, _ERROR_ROWS = 200, 0.9, 100, 1000
+# Each file's promised error is this share of its error on all rows, but for those named here.
+_SHARE_OF_ERRORS, _ERRORS = 0.5, {"cifar10_densenet40": 0.03}
+
+
+def adapting(device: torch.device, logits: Path) -> Iterator[Record]:
+    """The NLL over the unadapted one's, under proportions from a flat Dirichlet and under none."""
+    for data in calibration.ordinary_logits(logits):
+        torch.manual_seed(0)
+        calibrator, width = oc.fit(data.val, data.val_labels), data.val.shape[1]
+        counts = data.test_labels.bincount(minlength=width)
+
+        def ratio(
+            rows: Tensor, shares: Tensor | None, data: Any = data, fit: Any = calibrator
+        ) -> float:
+            x, labels = data.test[rows], data.test_labels[rows]
+            adapted = oc.adapt(fit, scores=x) if shares is None else oc.adapt(fit, shares)
+            return oc.metrics.nll(adapted(x), labels) / oc.metrics.nll(fit(x), labels)
+
+        known, estimated = [], []
+        for shares in torch.distributions.Dirichlet(torch.ones(width)).sample((_SHIFTS,)):
+            rows = (shares / counts)[data.test_labels].multinomial(_SERVED_ROWS, replacement=True)
+            known.append(ratio(rows, shares))
+            estimated.append(ratio(rows, None))
+        yield {
+            "file": data.name,
+            "known": round(statistics.geometric_mean(known), 4),
+            "estimated": round(statistics.geometric_mean(estimated), 4),
+            "no_shift": round(ratio(torch.randperm(len(data.test))[:_SERVED_ROWS], None), 4),
+        }
+
+
+def adapting_table(records: list[Record]) -> str:
+    titles = {"known": "Known", "estimated": "Estimated", "no_shift": "Estimated, with no shift"}
+    columns = {title: [r[key] for r in records] for key, title in titles.items()}
+    rows = [
+        [title, f"{statistics.geometric_mean(ratios):.3f}", f"{max(ratios):.3f}"]
+        for title, ratios in columns.items()
+    ]
+    return tables.markdown(["Proportions", "Mean", "Worst file"], rows)
+
+
+class _Given(ClassifierMixin, BaseEstimator):
+    """An estimator whose inputs are its probabilities."""
+
+    def fit(self, p: Any, labels: Any) -> "_Given":
+        self.classes_, self.n_features_in_ = torch.arange(p.shape[1]).numpy(), p.shape[1]
+        return self
+
+    def predict_proba(self, p: Any) -> Any:
+        return p
+
+    def predict(self, p: Any) -> Any:
+        return p.argmax(1)
+
+
+def _agreement_with_mapie(out: Tensor, labels: Tensor) -> float:
+    """The share of rows whose sets are the same, from the same thousand held-out rows."""
+    from mapie.classification import SplitConformalClassifier
+
+    p, held = out.double().softmax(1).numpy(), slice(_ERROR_ROWS - 1)
+    theirs = SplitConformalClassifier(_Given().fit(p, labels), _COVERAGE, "lac", prefit=True)
+    sets = theirs.conformalize(p[held], labels[held].numpy()).predict_set(p)[1][..., 0]
+    ours = p >= oc.thresholds.for_coverage(out[held], labels[held], _COVERAGE)
+    return float((ours == sets).all(1).mean())
+
+
+def _draws(rows: int, size: int) -> Tensor:
+    """With replacement, so that the whole split is the population that they come from."""
+    return torch.randint(rows, (_DRAWS, size), generator=torch.Generator().manual_seed(0))
+
+
+def _sets(out: Tensor, labels: Tensor) -> tuple[float, float]:
+    p, covered, sizes = out.softmax(1), [], []
+    for rows in _draws(len(out), _COVERAGE_ROWS):
+        sets = p >= oc.thresholds.for_coverage(out[rows], labels[rows], _COVERAGE)
+        covered.append(float(sets.gather(1, labels[:, None]).double().mean()))
+        sizes.append(float(sets.sum() / len(sets)))
+    return round(statistics.mean(covered), 4), round(statistics.mean(sizes), 3)
+
+
+def _answers(out: Tensor, labels: Tensor, error: float) -> tuple[float, float]:
+    confidence, wrong, shares, broken = out.softmax(1).amax(1), out.argmax(1) != labels, [], 0
+    for rows in _draws(len(out), _ERROR_ROWS):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "These")
+            answered = confidence >= oc.thresholds.for_error(out[rows], labels[rows], error)
+        shares.append(float(answered.double().mean()))
+        broken += bool(wrong[answered].sum() > error * answered.sum())
+    return round(statistics.mean(shares), 4), broken / _DRAWS
+
+
+def thresholds(device: torch.device, logits: Path) -> Iterator[Record]:
+    for data in calibration.ordinary_logits(logits):
+        calibrator, labels = oc.fit(data.val, data.val_labels), data.test_labels
+        out, raw_error = calibrator(data.test), 1 - oc.metrics.accuracy(data.test, labels)
+        outputs = {"raw": data.test, "temperature": data.test / calibrator.report.temperature}
+        error = _ERRORS.get(data.name, round(_SHARE_OF_ERRORS * raw_error, 2))
+        record = {"file": data.name, "error": error, "answers": _answers(out, labels, error)}
+        record["sets"] = {name: _sets(x, labels) for name, x in (outputs | {"ours": out}).items()}
+        if data.name in _ERRORS:
+            record["same_sets_as_mapie"] = _agreement_with_mapie(out, labels)
+        yield record
+
+
+def thresholds_table(records: list[Record]) -> str:
+    rows = [
+        [
+            r["file"],
+            f"{r['sets']['ours'][0]:.3f}",
+            "/".join(f"{size:.2f}" for _, size in r["sets"].values()),
+            r["error"],
+            *(f"{share:.0%}" for share in r["answers"]),
+        ]
+        for r in records
+    ]
+    header = ["File", "Coverage", "Set size", "`error`", "Answered", "Broken"]
+    agreements = "".join(
+        f"\n\nOn `{r['file']}`, {r['same_sets_as_mapie']:.2%} of the sets are MAPIE's."
+        for r in records
+        if "same_sets_as_mapie" in r
+    )
+    return tables.markdown(header, rows) + agreements
+
+
+def decision_cost(device: torch.device, logits: Path) -> Iterator[Record]:
+    calibrator = oc.fit(*synthetic(5000, 10))
+    for rows in (10**4, 10**5, 10**6):
+        x, labels = synthetic(rows, 10, seed=1)
+        calls: dict[str, Callable[[], Any]] = {
+            "adapt": lambda x=x: oc.adapt(calibrator, scores=x),
+            "for_coverage": lambda x=x, y=labels: oc.thresholds.for_coverage(x, y),
+            "for_error": lambda x=x, y=labels: oc.thresholds.for_error(x, y, 0.2),
+        }
+        for name, call in calls.items():
+            memory, start = peak_bytes(call, device), time.perf_counter()
+            call()
+            seconds = round(time.perf_counter() - start, 4)
+            yield {"call": name, "rows": rows, "seconds": seconds, "bytes": memory}
+
+
+def decision_cost_table(records: list[Record]) -> str:
+    cells: dict[str, list[str]] = {}
+    for r in records:
+        cost = f"{1000 * r['seconds']:.0f}/{tables.megabytes(r['bytes'])}"
+        cells.setdefault(f"`{r['call']}`", []).append(cost)
+    sizes = dict.fromkeys(f"{r['rows']:,}" for r in records)
+    return tables.markdown(["Rows", *sizes], [[name, *row] for name, row in cells.items()])
