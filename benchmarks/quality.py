@@ -10,14 +10,12 @@ import torch
 
 import order_calib as oc
 from benchmarks import tables
-from benchmarks.calibration import Outputs, files
+from benchmarks.calibration import EXTREME_FILES, Outputs, files
 from benchmarks.measure import Record
 
 CPU_ONLY = True
 SEEDS = (0, 1, 2)
 FEW_ROWS = 200
-# Their ratios to temperature scaling are so far from 1 that they would decide any mean.
-EXTREME = calibration.EXTREME_FILES
 
 
 def peer(name: str) -> Any:
@@ -81,7 +79,7 @@ def quality_table(records: list[Record]) -> str:
         ]
         for r in records
     ]
-    ordinary = [r for r in records if r["file"] not in EXTREME] or records
+    ordinary = [r for r in records if r["file"] not in EXTREME_FILES] or records
 
     def line(title: str, pairs: Callable[[Record], list[tuple[Record, Record]]]) -> list[object]:
         by_run = list(zip(*map(pairs, ordinary), strict=True))

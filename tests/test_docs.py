@@ -13,6 +13,8 @@ import torch
 import order_calib as oc
 from benchmarks import publish, rows
 from order_calib.cli.main import main
+from order_calib.maps.rank_slopes import RankSlopes
+from order_calib.reference.rank_slopes import Sizes, Weights
 from tests.samples import miscalibrated
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -101,3 +103,14 @@ def test_the_benchmark_refuses_a_wrong_contender(monkeypatch):
     monkeypatch.setattr(rows, "lean_formula", lambda x, m, dim: x * m)
     with pytest.raises(AssertionError, match="eager is wrong"):
         rows.run(rows.Case("", (4, 5)), torch.device("cpu"))
+
+
+def test_the_worked_row_of_the_default_map():
+    module = RankSlopes(4, None, Sizes(3, 1, 1, 0), False).requires_grad_(False)
+    module.knots.copy_(torch.tensor([0, 1, 2, 3, 1]))
+    weights = Weights.unpack(module.weights, module.sizes)
+    weights.log_slope.fill_(np.log(0.5)), weights.leak.fill_(1)
+    weights.row_edges[0], weights.gap_edges[0] = torch.tensor([[0.5, 1], [0.7, 1.4]])
+    weights.basis[0, 0], weights.row_weights[0, 0], weights.gap_weights[0] = 1, -0.4, 0.5
+    results = module(torch.tensor([6.0, 2, 1, -1]))[1:].tolist()
+    assert all(f"| {result:.2f} |\n" in PAGES["method.md"] for result in results)
