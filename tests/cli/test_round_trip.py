@@ -68,7 +68,10 @@ def as_text(cells):
 
 
 def as_exact_numbers(cells):
-    return [decimal.Decimal(c) if c.strip() and c != "nan" else c.strip() for c in cells]
+    return [
+        decimal.Decimal(c) if c.strip().lower() not in ("", "nan") else c.strip().lower()
+        for c in cells
+    ]
 
 
 def save(table, path):
@@ -130,3 +133,10 @@ def test_stray_quotes_come_out_as_typed():
         main(["apply", "calibrator", "in.tsv", "-o", name])
         rows = csv.reader(Path(name).read_text().splitlines(), **dialect)
         assert [row[0] for row in rows] == ["text", *texts]
+
+
+def test_a_long_table_keeps_its_rows_in_order():
+    x = X.double().repeat(400, 1)
+    pd.DataFrame(x, columns=CLASSES).assign(n=range(len(x))).to_csv("in.csv", index=False)
+    main(["apply", "calibrator", "in.csv", "-o", "out.csv"])
+    np.testing.assert_allclose(pd.read_csv("out.csv"), np.c_[CALIBRATOR(x), range(len(x))])

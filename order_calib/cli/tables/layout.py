@@ -116,7 +116,7 @@ def _decimal(cells: list[str], separator: str) -> str:
 
 
 def _has_role(cells: list[str]) -> bool:
-    return any(names.kind(cell) for cell in cells if cell.strip(" #"))
+    return any(names.kind(cell) for cell in cells if cell.strip() not in ("", "#"))
 
 
 def is_number(cell: str) -> bool:

@@ -16,7 +16,7 @@ from order_calib.cli.tables.layout import Layout, find_layout, is_number, record
 from order_calib.cli.tables.table import TEXT, Column, Table, matches, spelled
 
 # Rows are Python objects only this many at a time.
-_BATCH_ROWS = 512
+_READ_ROWS, _WRITTEN_ROWS = 512, 2**14
 # A spreadsheet runs a cell that starts like this. Apostrophes count, so that ours can be told.
 _FORMULA = r"^['\s\v\pZ]*[-=+@]"
 
@@ -42,13 +42,12 @@ def read(path: Path, encoding: str | None) -> Table:
 
 
 def _table(path: Path, lines: list[str], quoting: int) -> Table:
-    layout = find_layout(lines, quoting)
-    starts: list[int] = []
+    layout, starts = find_layout(lines, quoting), list[int]()
     rows, kind = _rows(lines, layout, starts), pa.large_list(TEXT)
-    batches = iter(lambda: list(itertools.islice(rows, _BATCH_ROWS)), [])
-    cells = pa.chunked_array((pa.array(batch, kind) for batch in batches), kind).combine_chunks()
+    batches = iter(lambda: list(itertools.islice(rows, _READ_ROWS)), [])
+    cells = pa.chunked_array((pa.array(batch, kind) for batch in batches), kind)
     header = _as_typed(pa.array(layout.header or map(str, range(layout.width)), TEXT)).to_pylist()
-    arrays = (_as_typed(pc.list_element(cells, i)) for i in range(layout.width))
+    arrays = (_as_typed(pc.list_element(cells, i).combine_chunks()) for i in range(layout.width))
     columns = [Column(*pair, layout.decimal) for pair in zip(header, arrays, strict=True)]
     unquoted = layout.dialect["delimiter"] * (quoting == csv.QUOTE_NONE)
     return Table(path, columns, starts, layout.header is not None, unquoted)
@@ -89,17 +88,18 @@ def write(path: Path, columns: Sequence[Column], tabs: bool, source: Table) -> N
     def as_cells(cells: pa.Array) -> pa.Array:
         text = spelled(cells)
         if pa.types.is_floating(cells.type):
-            return pc.replace_substring(text, ".", decimal)
+            return text if decimal == "." else pc.replace_substring(text, ".", decimal)
         text = pc.if_else(_is_formula(text), pc.utf8_replace_slice(text, 0, 0, "'"), text)
         doubled = pc.replace_substring(text, '"', '""')
         quoted = pc.replace_substring_regex(doubled, "(?s)^.+$", r'"\0"')
         return pc.if_else(pc.match_substring_regex(text, special), quoted, text)
 
-    header = as_cells(pa.array([column.name for column in columns], TEXT)).to_pylist()
-    cells = (as_cells(column.cells) for column in columns)
-    lines = pc.binary_join_element_wise(*cells, pa.scalar(separator, TEXT)).to_pylist()
+    starts = range(0, len(source.rows), _WRITTEN_ROWS)
+    parts = ([column.cells[i : i + _WRITTEN_ROWS] for column in columns] for i in starts)
     with io.TextIOWrapper(pa.output_stream(path), "utf-8", newline="") as file:
-        file.writelines((line or '""') + "\n" for line in [separator.join(header), *lines])
+        for part in itertools.chain([[pa.array([c.name], TEXT) for c in columns]], parts):
+            lines = pc.binary_join_element_wise(*map(as_cells, part), pa.scalar(separator, TEXT))
+            file.writelines((line or '""') + "\n" for line in lines.to_pylist())
 
 
 def _is_formula(cells: pa.Array) -> pa.Array:
