@@ -15,7 +15,12 @@ from order_calib import backends
 from order_calib.reference.modules import UNIT_SLOPE
 
 FAMILIES = (oc.nn.OrderInvariant, oc.nn.OrderPreserving)
-SHAPES = [(65536, 10), (8192, 100), (1024, 1000), (128, 10), (128, 100)]
+SHAPES = [(65536, 10), (8192, 100), (1024, 1000), (128, 10), (128, 100), (4, 21, 128, 128)]
+# With 2²⁴ logits or so, and then a batch of training.
+GPU_SHAPES = [(2**24 // width, width) for width in (10, 100, 1000)] + [
+    (48, 21, 128, 128),
+    (128, 10),
+]
 # The classifier of a training step: its batch, inputs and hidden units.
 BATCH, INPUTS, HIDDEN = 128, 64, 128
 
@@ -49,19 +54,32 @@ class LeanModule(nn.Module):
         )
 
 
-def _random(family: type, width: int, device: torch.device, head: int | None = None) -> nn.Module:
+def by_pixel(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A function of rows, for maps with their classes on axis 1."""
+
+    def call(x: Tensor) -> Tensor:
+        last = x.movedim(1, -1)
+        return function(last.reshape(-1, x.shape[1])).view(last.shape).movedim(-1, 1)
+
+    return call
+
+
+def random_module(
+    family: type, width: int, device: torch.device, head: int | None = None
+) -> nn.Module:
     torch.manual_seed(0)
-    module = family(width, head=head).to(device)
+    module = family(width, dim=1, head=head).to(device)
     module.net[-1].reset_parameters()
     return module
 
 
 def modules(device: torch.device, logits: Path) -> Iterator[Record]:
-    for shape in SHAPES:
+    for shape in GPU_SHAPES if device.type == "cuda" else SHAPES:
         for family in FAMILIES:
-            module = _random(family, shape[1], device)
+            module = random_module(family, shape[1], device)
             lean, (x, grad) = LeanModule(module), 3 * torch.randn(2, *shape, device=device)
-            others = {"eager": lean, "compiled": compiled(lean), "network": lean.net}
+            eager, network = (f if len(shape) == 2 else by_pixel(f) for f in (lean, lean.net))
+            others = {"eager": eager, "compiled": compiled(eager), "network": network}
             calls = {"ours": both_ways(module, [x], grad, list(module.parameters()))}
             calls |= {
                 n: both_ways(f, [x], grad, list(lean.parameters())) for n, f in others.items()
@@ -109,7 +127,7 @@ def _without_kernels(call: Callable[[], Tensor]) -> Call:
 
 def training_step(device: torch.device, logits: Path) -> Iterator[Record]:
     for width in (10, 100, 1000):
-        f = _random(oc.nn.OrderInvariant, width, device)
+        f = random_module(oc.nn.OrderInvariant, width, device)
         g = nn.Sequential(nn.Linear(INPUTS, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, width)).to(device)
         batch = torch.randn(BATCH, INPUTS).to(device), torch.randint(width, (BATCH,)).to(device)
         calls = {
@@ -139,7 +157,7 @@ def training_step_table(records: list[Record]) -> str:
 
 def heads(device: torch.device, logits: Path) -> Iterator[Record]:
     for shape in [(64, 50257), (16, 262144)]:
-        module = _random(oc.nn.OrderInvariant, shape[1], device, head=32)
+        module = random_module(oc.nn.OrderInvariant, shape[1], device, head=32)
         lean, (x, grad) = LeanModule(module), 3 * torch.randn(2, *shape, device=device)
         contenders = {"ours": module, "eager": lean}
         training = {n: both_ways(f, [x], grad, list(f.parameters())) for n, f in contenders.items()}

@@ -2,10 +2,11 @@
 //
 // A tensor is any object with `data_ptr()` and `dtype`, so nothing here links to torch. A View is a
 // tensor and its three strides. An enumerator goes by its name: "sort_backward" is kSortBackward,
-// and torch.bfloat16 is kBFloat16. A field that is left out or None is zero.
+// and torch.bfloat16 is kBFloat16. A C array is a sequence. What is left out or None is zero.
 #include <pybind11/pybind11.h>
 
 #include <cstring>
+#include <memory>
 
 #include "backends.h"
 
@@ -15,7 +16,14 @@ namespace oc {
 namespace {
 
 // A small CPU call finds its scratch here, and so saves an allocation and a second call.
-constexpr size_t kStackScratch = 96 << 10;
+struct alignas(64) SmallScratch {
+  char bytes[1 << 20];
+};
+
+SmallScratch* this_threads_scratch() {
+  thread_local const std::unique_ptr<SmallScratch> scratch(new SmallScratch);
+  return scratch.get();
+}
 
 // Maps each name in "a, b, outer.c" to its place in the list.
 py::dict number_names(const char* list, py::str (*spell)(std::string)) {
@@ -80,10 +88,11 @@ class Caller {
       if (!value.is_none()) fill(args, PyLong_AsLong(place), value);
     }
 
-    alignas(64) char on_stack[kStackScratch];
     Launch launch{threads, device, reinterpret_cast<void*>(stream),
                   reinterpret_cast<void*>(scratch), scratch_bytes};
-    if (threads && !scratch) launch.scratch = on_stack, launch.scratch_bytes = kStackScratch;
+    if (threads && !scratch) {
+      launch.scratch = this_threads_scratch(), launch.scratch_bytes = sizeof(SmallScratch);
+    }
     const py::gil_scoped_release unlocked;
     const size_t needed = kernel_->run(args, launch);
     return needed > launch.scratch_bytes ? needed : 0;
@@ -91,6 +100,17 @@ class Caller {
 
  private:
   void fill(char* args, size_t place, py::handle value) const {
+    const Field field = fields_.each[place];
+    if (!field.count) return fill_item(args, place, value);
+    size_t filled = 0;
+    for (py::handle item : value) {
+      if (filled == field.count) throw py::value_error("a sequence is longer than its field");
+      if (!item.is_none()) fill_item(args + filled * field.pitch, place, item);
+      ++filled;
+    }
+  }
+
+  void fill_item(char* args, size_t place, py::handle value) const {
     const Field field = fields_.each[place];
     const auto set = [&](auto typed) { memcpy(args + field.offset, &typed, sizeof typed); };
     switch (field.type) {

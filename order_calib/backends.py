@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from order_calib import torch_private
+
 ENVIRONMENT_VARIABLE = "ORDER_CALIB_BACKEND"
 
 
@@ -33,10 +35,14 @@ class Backend:
             if needed := run(fields, threads, 0, 0, 0, 0):
                 _run_with_scratch(run, device, needed, fields, threads, 0, 0)
             return
-        with torch.cuda.device(device):
-            place = (0, device.index, torch.cuda.current_stream().cuda_stream)
+        index = device.index
+        previous = torch_private.enter_device(index)
+        try:
+            place = (0, index, torch_private.current_stream(index))
             if needed := run(fields, *place, 0, 0):
                 _run_with_scratch(run, device, needed, fields, *place)
+        finally:
+            torch_private.leave_device(previous)
 
 
 def _run_with_scratch(run: Callable[..., int], device: torch.device, size: int, *args: Any) -> None:

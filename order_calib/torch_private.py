@@ -1,11 +1,14 @@
 """Every private name of torch that the package uses. Check these first under a new torch."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+PLAIN_TENSORS = (nn.Parameter, Tensor)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Whether vmap, grad or another transform of torch.func is running.
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -19,6 +22,26 @@ has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 
 
+def assume_constant_result(function: _Function) -> _Function:
+    """As in `torch.compiler`, whose own would import the compiler and so double our import time."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def current_stream(device: int) -> int:
+    """The handle of a GPU's current stream, as Triton's and Inductor's launchers get it."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def enter_device(device: int) -> int:
+    """Selects a GPU, and returns what `leave_device` takes. This is `torch.cuda.device`, bare."""
+    return torch._C._cuda_exchangeDevice(device)
+
+
+def leave_device(previous: int) -> None:
+    torch._C._cuda_maybeExchangeDevice(previous)
+
+
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
@@ -27,30 +50,34 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def has_global_hooks() -> bool:
+def bare_parameters(net: nn.Module, kinds: list[type]) -> list[Tensor]:
+    """The plain weights and biases of a Sequential whose call only runs the `forward` of `kinds`.
+
+    Anything else has none. This is quick, where each attribute of a module takes a microsecond.
+    """
     hooks = nn.modules.module
-    return bool(
+    layers: list[Any] = [net, *net._modules.values()]
+    if (
         hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
-    )
-
-
-def is_bare(module: nn.Module, kind: type) -> bool:
-    """Whether calling `module` would run `kind.forward` and, but for global hooks, nothing else."""
-    return type(module) is kind and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def weight_and_bias(layer: nn.Module) -> tuple[Tensor | None, Tensor | None]:
-    """Those that are parameters, without the microsecond that each attribute takes."""
-    return layer._parameters.get("weight"), layer._parameters.get("bias")
+        or [type(layer) for layer in layers] != [nn.Sequential, *kinds]
+    ):
+        return []
+    found: list[Any] = []
+    for layer in layers:
+        if (
+            layer._forward_hooks
+            or layer._forward_pre_hooks
+            or layer._backward_hooks
+            or layer._backward_pre_hooks
+            or "forward" in layer.__dict__
+        ):
+            return []
+        if own := layer._parameters:
+            found += own.get("weight"), own.get("bias")
+    return [t for t in found if type(t) in PLAIN_TENSORS]
 
 
 def own_buffers(module: nn.Module) -> Iterable[Tensor | None]:

@@ -105,3 +105,33 @@ def test_registered_ops_take_named_arguments(native):
     x = torch.randn(3, 5)
     values, _ = torch.ops.order_calib.sort(x=x, dim=0)
     assert torch.equal(values, x.sort(0, descending=True).values)
+
+
+def test_the_import_leaves_the_compiler_alone():
+    code = "import sys, order_calib; sys.exit('torch._dynamo' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_gpu_launch_takes_the_tensors_device_and_stream_and_restores_the_device(monkeypatch):
+    current, seen = [0], []
+
+    def exchange(index):
+        previous, current[0] = current[0], index
+        return previous
+
+    def kernel(fields, threads, device, stream, scratch, size):
+        seen.append((current[0], threads, device, stream))
+        raise RuntimeError("no kernel image")
+
+    for name in ("_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"):
+        monkeypatch.setattr(torch._C, name, exchange, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: 70 + i, raising=False)
+    backend = backends.Backend("cuda", types.SimpleNamespace(top=kernel), "cuda")
+    with pytest.raises(RuntimeError, match="no kernel image"):
+        backend.launch("top", torch.device("cuda", 1))
+    assert (seen, current) == ([(1, 0, 1, 71)], [0])
+
+
+def test_the_binding_refuses_a_sequence_that_is_too_long(native):
+    with pytest.raises(ValueError, match="longer than its field"):
+        native.launch("map_network", torch.zeros(1).device, hidden=[1, 2, 3, 4])

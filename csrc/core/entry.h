@@ -17,6 +17,7 @@ struct Field {
   FieldType type;
   ptrdiff_t offset;
   const char* enumerators;
+  size_t count = 0, pitch = 0;  // of the items, if the field is a C array
 };
 
 constexpr int kMaxFields = 48;
@@ -55,6 +56,13 @@ static Field describe(const void* args, const T& field) {
     static_assert(kType != FieldType::kView || is_same_v<T, View>, "no FieldType for this field");
     return {kType, offset, nullptr};
   }
+}
+
+template <class T, size_t kCount>
+static Field describe(const void* args, const T (&items)[kCount]) {
+  Field field = describe(args, items[0]);
+  field.count = kCount, field.pitch = sizeof(T);
+  return field;
 }
 
 template <class Args>

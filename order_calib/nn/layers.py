@@ -4,12 +4,11 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from order_calib import checks, torch_private
-from order_calib.precision import may_autocast, without_autocast
+from order_calib.precision import without_autocast
 
 Hidden = int | Sequence[int]
 
@@ -54,32 +53,17 @@ def mlp(
     return nn.Sequential(*layers, last)
 
 
-def run_mlp(net: nn.Module, x: Tensor) -> Tensor:
-    """`net(x)`, with less Python and with ReLU in place, wherever nothing is watching."""
-    is_bare = torch_private.is_bare
-    if (
-        torch.compiler.is_compiling()
-        or x.ndim != 2  # for other shapes a layer returns a view, which is slow to change
-        or may_autocast(x)
-        or torch_private.dispatch_modes()
-        or torch_private.has_global_hooks()
-        or not (isinstance(net, nn.Sequential) and is_bare(net, nn.Sequential))
-    ):
-        return net(x)
-    kind, is_ours = (x.dtype, x.device), False
-    for layer in net:
-        if is_ours and is_bare(layer, nn.ReLU):
-            x, is_ours = x.relu_(), False
-            continue
-        weight, bias = torch_private.weight_and_bias(layer)
-        if (
-            weight is not None
-            and bias is not None
-            and is_bare(layer, Dense)
-            and (weight.dtype, weight.device) == kind == (bias.dtype, bias.device)
-        ):
-            x, is_ours = functional.linear(x, weight, bias), True
-        else:
-            x, is_ours = layer(x), False
-            kind = x.dtype, x.device
-    return x
+def bare_parameters(net: nn.Module, widths: Sequence[int], x: Tensor) -> list[Tensor] | None:
+    """Each weight and bias, if `net` is a ReLU `mlp` of these widths that nothing watches.
+
+    They have the type that `x` is computed in.
+    """
+    kinds = [Dense, nn.ReLU] * (len(widths) - 2) + [Dense]
+    found = torch_private.bare_parameters(net, kinds)
+    shapes: list[tuple[int, ...]] = []
+    for before, after in itertools.pairwise(widths):
+        shapes += (after, before), (after,)
+    device, dtype = x.device, checks.result_type(x)
+    if [t.shape for t in found if t.device == device] != shapes:
+        return None
+    return [t if t.dtype is dtype else t.to(dtype) for t in found]

@@ -37,6 +37,9 @@ class SortedMap(nn.Module):
         dim = checks.check_rows("x", x, self.dim)
         checks.check_classes(x, dim, self.num_classes)
         checks.check_module(self, x)
+        return self.map_along(x, dim)
+
+    def map_along(self, x: Tensor, dim: int) -> Tensor:
         if dim == x.ndim - 1:
             return self.map(x.contiguous()).contiguous()
         return self.map(x.movedim(dim, -1).contiguous()).movedim(-1, dim).contiguous()

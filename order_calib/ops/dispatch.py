@@ -125,7 +125,6 @@ class PassingOp(Op):
 
 # The two routes that are not a backend's kernels.
 _REGISTERED, _REFERENCE = "registered", "reference"
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
@@ -167,7 +166,7 @@ def _route(tensors: Tensors) -> Backend | str:
     for t in tensors:
         if t is None:
             continue
-        if type(t) not in _PLAIN:
+        if type(t) not in torch_private.PLAIN_TENSORS:
             return _REGISTERED
         # These hold no values, or not the ones in memory: batched gradients, for one.
         if not torch_private.has_storage(t) or t.is_neg() or torch_private.is_lazy_zero(t):
@@ -175,13 +174,13 @@ def _route(tensors: Tensors) -> Backend | str:
     return backend
 
 
-@torch.compiler.assume_constant_result
+@torch_private.assume_constant_result
 def _is_exporting() -> bool:
     # Asked outside the trace, because torch 2.11's compiler answers yes under torch.compile too.
     return torch.compiler.is_exporting()
 
 
-@torch.compiler.assume_constant_result
+@torch_private.assume_constant_result
 def _has_kernels(device: torch.device) -> bool:
     return backends.select(device) is not backends.REFERENCE or device == _META
 

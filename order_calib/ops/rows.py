@@ -41,6 +41,22 @@ def split_shape(shape: torch.Size, dim: int) -> tuple[int, int, int]:
     return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
 
 
+def views(shape: torch.Size, dim: int, tensors: dict[str, Tensor | None]) -> dict[str, Any]:
+    """Each tensor that is there, broadcast to `shape`, as a View."""
+    outer, width, inner = split_shape(shape, dim)
+    found: dict[str, Any] = {}
+    for name, t in tensors.items():
+        if t is None:
+            continue
+        if t.is_contiguous() and t.numel() == outer * width * inner:
+            found[name] = t, width * inner, inner, 1
+        else:
+            # This copies only if the axes on one side of dim cannot be walked with a single stride.
+            flat = t.expand(shape).reshape(outer, width, inner)
+            found[name] = flat, *flat.stride()
+    return found
+
+
 def launch(
     backend: Backend | None, kernel: str, options: Options, **tensors: Tensor | None
 ) -> None:
@@ -53,17 +69,6 @@ def launch(
     count = outer * width * inner
     if not count:
         return
-
-    views: dict[str, tuple[Any, ...]] = {}
-    for name, t in tensors.items():
-        if t is None:
-            continue
-        if t.is_contiguous() and t.numel() == count:
-            views[name] = t, width * inner, inner, 1
-        else:
-            # This copies only if the axes on one side of dim cannot be walked with a single stride.
-            flat = t.expand(shape).reshape(outer, width, inner)
-            views[name] = flat, *flat.stride()
     m = tensors.get("m")
     backend.launch(
         "rows",
@@ -77,7 +82,7 @@ def launch(
         square=square,
         softplus=softplus,
         bottom=bottom,
-        **views,
+        **views(shape, dim, tensors),
     )
 
 

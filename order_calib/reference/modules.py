@@ -1,12 +1,14 @@
 """What a module does on either side of its network. csrc/core/module.h is the same in C++."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from order_calib import checks
+from order_calib.precision import without_autocast
 from order_calib.reference import head
 from order_calib.reference.rows import cumsum_unsort, sort
 from order_calib.reference.weak_order import MARGIN, MASK_DEPTH, MASK_LEVEL, just_under
@@ -61,6 +63,17 @@ def map_rows(
     if zero_top:
         out = torch.where((x == top) & (out == offset), 0.0, out)
     return restore_masks(out, x)
+
+
+def map_network(
+    x: Tensor, parameters: Sequence[Tensor], sees_sorted: bool, zero_top: bool
+) -> Tensor:
+    """The twin of `ops.map_network.map_network`, with classes last."""
+    m, *indices = features(x, x.shape[-1] if sees_sorted else 0)
+    with without_autocast(x):
+        for i in range(0, len(parameters), 2):
+            m = functional.linear(m.relu() if i else m, parameters[i], parameters[i + 1])
+    return map_rows(x, m, indices[0] if sees_sorted else None, True, zero_top)
 
 
 def map_head(x: Tensor, m: Tensor, indices: Tensor, softplus: bool, zero_top: bool) -> Tensor:

@@ -27,7 +27,7 @@ def _rule(steps: int) -> list[list[float]]:
     return np.stack([np.sin(np.linspace(0, np.pi / 2, steps + 1)) ** 2, weights], 1).tolist()
 
 
-_constant_rule = torch.compiler.assume_constant_result(_rule)
+_constant_rule = torch_private.assume_constant_result(_rule)
 
 
 @functools.cache

@@ -61,6 +61,14 @@ def main(folder):
             run("lookup", **table, **make(kind, out=count))
             run("lookup", **table, **grad, **make(kind, out=count, grad_table=12))
 
+        module = {"outer": 9, "inner": 1, "width": 3, "hidden": [4]} | make(kind, kept=36)
+        layers = {"weight": 12, "bias": 4, "last_weight": 12, "last_bias": 3}
+        module["parameters"] = list(make(kind, **layers).values())
+        used = make(kind, x=27, out=27, grad=27) | make("i", order=27)
+        views = {name: (t, 3, 1, 1) for name, t in used.items()}
+        run("map_network", **module, **views | {"grad": None})
+        run("map_network", **module, **views, grad_parameters=make(kind, **layers).values())
+
         for tanh in (False, True):
             network = {"count": 100, "nodes": 3, "first_width": 4, "second_width": 4, "tanh": tanh}
             network |= make(kind, rule=6, upper=100, lower=100, parameters=33)

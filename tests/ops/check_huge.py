@@ -1,11 +1,29 @@
-"""One tensor of more than 2^31 elements. It takes 16 GB of memory."""
+"""Many rows, and one tensor of more than 2^31 elements. That takes 16 GB of memory."""
 
 import pytest
 import torch
 
 import order_calib as oc
 from order_calib import backends
-from tests.samples import assert_same_bits, with_gradients
+from tests.samples import (
+    adjacent_floats,
+    assert_same_bits,
+    assert_strict_order,
+    shaken,
+    with_gradients,
+)
+
+
+@pytest.mark.parametrize("family", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
+def test_a_module_keeps_strict_order_in_ten_million_rows(family):
+    shape = 100_000, 10
+    for turn in range(25):
+        # From slopes near 1 to slopes that vanish.
+        module, noise = shaken(family(10), turn / 40), 3 * torch.randn(shape)
+        masked = noise.masked_fill(torch.rand(shape) < 0.3, -torch.inf)
+        for x in (noise, noise.round(), adjacent_floats(shape, torch.float32), masked):
+            with torch.no_grad():
+                assert_strict_order(x, module(x))
 
 
 @pytest.mark.parametrize("width", [250, 5000])

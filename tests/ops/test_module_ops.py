@@ -109,7 +109,9 @@ def test_a_result_that_overflows_stays_finite(backend, width):
 @pytest.mark.parametrize("head", [None, 3])
 @pytest.mark.parametrize("family", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
 class TestAModule:
-    def test_is_two_native_calls_each_way(self, native, monkeypatch, family, head):
+    def test_is_one_native_call_each_way_or_two_with_a_head(
+        self, native, monkeypatch, family, head
+    ):
         calls, launch = [], backends.Backend.launch
 
         def counted(*args, **fields):
@@ -118,7 +120,7 @@ class TestAModule:
 
         monkeypatch.setattr(backends.Backend, "launch", counted)
         module_gradients(family(9, 4, head=head), *torch.randn(2, 5, 9))
-        assert calls == [False, False, True, True]
+        assert calls == ([False, False, True, True] if head else [False, True])
 
     def test_agrees_with_its_slopes(self, backend, family, head):
         module, x = shaken(family(9, 4, head=head), 0.1), module_rows(9, torch.float32)[:16]

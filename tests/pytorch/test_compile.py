@@ -84,6 +84,14 @@ CALLS = {
     "cumsum_unsort": lambda: (*leaves((3, 5)), order(3, 5), *leaves((3, 5)), 1, False, False, True),
     "features": lambda: (*leaves((3, 5)), 2),
     "map_rows": lambda: (*leaves((3, 5), (3, 5)), None, True, False),
+    "map_network": lambda: (
+        *leaves((3, 5, 2), (4, 5), 4, (5, 4), 5),
+        *[None] * 4,
+        1,
+        [4],
+        True,
+        False,
+    ),
     "map_head": lambda: (*leaves((3, 5), (3, 2)), order(3, 2), False, True),
     "serve_rows": lambda: (
         *leaves((3, 5)),

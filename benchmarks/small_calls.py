@@ -1,0 +1,79 @@
+"""Calls so small that Python and the launches are their cost, and the cost of the import."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import order_calib as oc
+from benchmarks import tables
+from benchmarks.measure import Record, both_ways, check, forward, race
+from benchmarks.modules import LeanModule, random_module
+from benchmarks.rows import lean_formula
+from benchmarks.serving import synthetic
+from order_calib import backends
+
+SHAPES = [(1, 10), (32, 10), (32, 100)]
+_FITTED_ROWS = 2000
+_IMPORTS = 7
+_TIMED_IMPORT = """
+import time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+import order_calib
+print((time.perf_counter() - start) / (middle - start))
+"""
+
+
+def small_calls(device: torch.device, logits: Path) -> Iterator[Record]:
+    """A calibrator's eager rival is the same map on the reference."""
+    for shape in SHAPES:
+        x, m, grad = torch.rand(3, *shape, device=device)
+        module = random_module(oc.nn.OrderInvariant, shape[1], device)
+        fitted = oc.fit(*synthetic(_FITTED_ROWS, shape[1])).to(device)
+        cases = {
+            "order_preserving": ([x, m], oc.order_preserving, lean_formula),
+            "OrderInvariant": ([x], module, LeanModule(module)),
+            "Calibrator": ([x], fitted, backends.use(backends.REFERENCE)(fitted.forward)),
+        }
+        for name, (inputs, ours, eager) in cases.items():
+            check(name, ours(*inputs), eager(*inputs))
+            contenders = {"ours": ours, "eager": eager}
+            serving = {n: forward(f, *inputs) for n, f in contenders.items()}
+            training = {
+                n: both_ways(f, inputs, grad, list(f.parameters()) if ours is module else [])
+                for n, f in contenders.items()
+            }
+            times = {"forward": race(serving, device), "both": race(training, device)}
+            yield {"call": name, "shape": shape, **times}
+
+
+def small_calls_table(records: list[Record]) -> str:
+    return tables.markdown(
+        ["Call", "Shape", "Forward", "eager", "Forward and backward", "eager"],
+        [
+            [
+                f"`{r['call']}`",
+                tables.shape(r["shape"]),
+                tables.time(r["forward"]["ours"]),
+                tables.times(r["forward"], "eager"),
+                tables.time(r["both"]["ours"]),
+                tables.times(r["both"], "eager"),
+            ]
+            for r in records
+        ],
+    )
+
+
+def import_time(device: torch.device, logits: Path) -> Iterator[Record]:
+    command = [sys.executable, "-c", _TIMED_IMPORT]
+    ratios = [float(subprocess.check_output(command)) for _ in range(_IMPORTS)]
+    yield {"ratio": round(statistics.median(ratios), 3)}
+
+
+def import_time_table(records: list[Record]) -> str:
+    return f"`import order_calib` takes {records[0]['ratio']:.2f} times as long as `import torch`."
