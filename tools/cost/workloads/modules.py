@@ -14,6 +14,7 @@ def invariant(name: str, rows: int, width: int, budget: float, head: int | None 
 
 CASES = [
     invariant("module", 1024, 10, 0.53),
+    invariant("module", 128, 100, 3),
     invariant("module", 16, 1000, 0.53),
     invariant("head", 2, 50257, 0.13, head=32),
 ]
