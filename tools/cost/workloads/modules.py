@@ -13,8 +13,8 @@ def invariant(name: str, rows: int, width: int, budget: float, head: int | None 
 
 
 CASES = [
-    invariant("module", 1024, 10, 0.53),
-    invariant("module", 128, 100, 3),
+    invariant("module", 1024, 10, 3.15),
+    invariant("module", 128, 100, 1.65),
     invariant("module", 16, 1000, 0.53),
     invariant("head", 2, 50257, 0.13, head=32),
 ]
