@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from order_calib import checks, torch_private
-from order_calib.precision import without_autocast
+from order_calib.precision import may_autocast, without_autocast
 
 Hidden = int | Sequence[int]
 
@@ -29,9 +29,12 @@ class Dense(nn.Linear):
     """A linear layer that computes in the type of its input, whatever its own type or autocast."""
 
     def forward(self, input: Tensor) -> Tensor:
-        checks.check_same_device("the module", self.weight, "its input", input)
+        weight, bias, dtype = self.weight, self.bias, input.dtype
+        checks.check_same_device("the module", weight, "its input", input)
+        if weight.dtype == dtype == bias.dtype and not may_autocast(input):
+            return functional.linear(input, weight, bias)
         with without_autocast(input):
-            return functional.linear(input, self.weight.to(input.dtype), self.bias.to(input.dtype))
+            return functional.linear(input, weight.to(dtype), bias.to(dtype))
 
 
 def mlp(
