@@ -1,5 +1,6 @@
 """Calls so small that Python and the launches are their cost, and the cost of the import."""
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -70,6 +71,8 @@ def small_calls_table(records: list[Record]) -> str:
 
 
 def import_time(device: torch.device, logits: Path) -> Iterator[Record]:
+    # pip has compiled torch, and would compile an installed copy of this package.
+    compileall.compile_dir(Path(oc.__file__).parent, quiet=1)
     command = [sys.executable, "-c", _TIMED_IMPORT]
     ratios = [float(subprocess.check_output(command)) for _ in range(_IMPORTS)]
     yield {"ratio": round(statistics.median(ratios), 3)}
