@@ -5,13 +5,15 @@ PYTEST := $(BIN)/python -m pytest -q
 # The tests that every backend takes.
 KERNEL_TESTS := tests/ops tests/nn
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt $(wildcard cmake/*) setup.py pyproject.toml
 
 OWN_TARGETS := demo test build lint format sanitize emulator emulate cost registers harden \
 	install-test torch-versions bench publish
 .PHONY: $(OWN_TARGETS) gpu clean
 $(OWN_TARGETS): export PATH := $(BIN):$(PATH)
 
-demo: build
+# A full build serves the demo too, and is never replaced by the demo's smaller one.
+demo: $(if $(wildcard build/native.stamp),build,build/demo.stamp)
 	$(BIN)/python examples/demo.py $(LOGITS)
 
 test: build lint emulator
@@ -47,7 +49,7 @@ sanitize: build
 		$(PYTEST) --capture=sys $(KERNEL_TESTS) --kernels build/sanitize --cases 3000
 
 emulator: .venv/stamp
-	$(call cmake_build,native,-DOC_DEVELOP=ON -DOC_CUDA=ON $(CMAKE_ARGS),emulator)
+	$(call cmake_build,native,-DOC_DEVELOP=ON -DOC_HOST_ONLY=OFF -DOC_CUDA=ON $(CMAKE_ARGS),emulator)
 
 emulate: build emulator
 	$(PYTEST) $(KERNEL_TESTS) tests/emulator/check_*.py --kernels build/emulator --cases 1000
@@ -80,13 +82,22 @@ publish: build
 clean:
 	rm -rf build dist *.egg-info order_calib/*.so
 
-.venv/stamp: requirements-dev.txt
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
+
+.venv/stamp: requirements-dev.txt | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-build/native.stamp: .venv/stamp $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt $(wildcard cmake/*) \
-		setup.py pyproject.toml
-	ORDER_CALIB_BUILD_DIR=build/native CMAKE_ARGS="-DOC_DEVELOP=ON $(CMAKE_ARGS)" \
-		$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
-	mkdir -p build && touch $@
+# $(call install,HOST_ONLY,OPTIONS) builds in build/native, so a full build reuses the demo's objects.
+install = ORDER_CALIB_BUILD_DIR=build/native CMAKE_ARGS="-DOC_DEVELOP=ON -DOC_HOST_ONLY=$(1) $(CMAKE_ARGS)" \
+	$(BIN)/pip install --quiet --no-build-isolation $(2) && mkdir -p build && touch $@
+
+build/native.stamp: .venv/stamp $(BUILD_INPUTS)
+	$(call install,OFF,--no-deps --editable .)
+
+# Only the packages that the demo needs, at the pinned versions. Python compiles what it imports.
+FOR_DEMO := --no-compile --constraint requirements-dev.txt
+build/demo.stamp: requirements-dev.txt .venv/pyvenv.cfg $(BUILD_INPUTS)
+	$(BIN)/pip install --quiet $(FOR_DEMO) setuptools pybind11 cmake ninja
+	$(call install,ON,$(FOR_DEMO) --editable ".[sklearn]")

@@ -16,7 +16,6 @@ ROOT = Path(__file__).resolve().parent
 # What the kernels need of a toolchain, and nothing of ours: if this compiles and our sources do
 # not, the fault is ours and the install must fail.
 PROBE = """
-#include <Python.h>
 #include <optional>
 typedef float Floats __attribute__((vector_size(16)));
 typedef int Ints __attribute__((vector_size(16)));
@@ -26,16 +25,22 @@ std::optional<Ints> probe(Floats a, Floats b) {
 """
 
 
-def has_compiler() -> bool:
-    if sys.platform == "win32":
-        return False
+def compiles(source: str) -> bool:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     flags = ["-std=c++17", "-fsyntax-only", "-I", sysconfig.get_path("include"), "-x", "c++", "-"]
     try:
-        probe = subprocess.run(compiler + flags, input=PROBE.encode(), capture_output=True)
+        probe = subprocess.run(compiler + flags, input=source.encode(), capture_output=True)
     except OSError:
         return False
     return probe.returncode == 0
+
+
+def missing_tool() -> str | None:
+    if sys.platform == "win32" or not compiles(PROBE):
+        return "no usable C++ compiler (install GCC or Clang)"
+    if not compiles("#include <Python.h>"):
+        return "no Python.h (install Python's headers, such as python3-dev or python3-devel)"
+    return None
 
 
 class CMakeBuild(build_ext):
@@ -59,8 +64,8 @@ class CMakeBuild(build_ext):
         self.copy_file(str(build / target.name), str(target))
 
 
-if has_compiler():
-    setup(ext_modules=[Extension("order_calib._native", [])], cmdclass={"build_ext": CMakeBuild})
-else:
-    print("order_calib: no usable C++ compiler; installing without kernels", file=sys.stderr)
+if missing := missing_tool():
+    print(f"order_calib: {missing}; installing without kernels", file=sys.stderr)
     setup()
+else:
+    setup(ext_modules=[Extension("order_calib._native", [])], cmdclass={"build_ext": CMakeBuild})

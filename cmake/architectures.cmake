@@ -2,8 +2,21 @@
 # driver can compile for any later GPU, and 90 is both.
 set(oldest_architecture 75)
 # Code for 80 also runs on 86 and 89, and so on within each generation.
-set(common_architectures 75 80 90 100 120)
+set(common_architectures 75 80 90 100 110 120)
 set(development_architecture 90)
+# The names that torch reads. One that holds another comes before it.
+set(named_architectures "Turing=7.5" "Ampere+Tegra=8.7" "Ampere=8.0 8.6" "Ada=8.9" "Hopper=9.0"
+                        "Blackwell+Tegra=11.0" "Blackwell=10.0 12.0")
+
+# The compute capabilities of the visible GPUs. A failing nvidia-smi prints other numbers.
+function(find_gpus result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE printed RESULT_VARIABLE status ERROR_QUIET)
+  if(NOT status EQUAL 0)
+    set(printed "")
+  endif()
+  set(${result} "${printed}" PARENT_SCOPE)
+endfunction()
 
 # Reads a list such as "8.0;9.0a 12.0+PTX", and leaves out what the kernels or nvcc cannot serve.
 # A GPU that is newer than nvcc gets PTX.
@@ -32,10 +45,10 @@ function(parse_architectures result known text)
 endfunction()
 
 # Those of TORCH_CUDA_ARCH_LIST, else the visible GPUs, else the common ones that nvcc knows.
-# `known` is what nvcc lists, and `visible` what nvidia-smi does.
+# `known` is what nvcc lists, and `visible` what find_gpus does.
 function(choose_architectures result known visible)
   set(asked "$ENV{TORCH_CUDA_ARCH_LIST}")
-  foreach(name "Turing=7.5" "Ampere=8.0 8.6" "Ada=8.9" "Hopper=9.0" "Blackwell=10.0 12.0")
+  foreach(name IN LISTS named_architectures)
     string(REPLACE "=" ";" pair "${name}+PTX")
     string(REPLACE ${pair} asked "${asked}")
   endforeach()

@@ -3,6 +3,13 @@ if(CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
   set(architectures_asked ON)
 endif()
 
+include(cmake/architectures.cmake)
+find_gpus(visible)
+if(OC_HOST_ONLY AND NOT visible)
+  message(STATUS "No GPU here: building without CUDA")
+  return()
+endif()
+
 include(CheckLanguage)
 if(NOT CMAKE_CUDA_COMPILER)
   unset(CMAKE_CUDA_COMPILER CACHE)  # look again: nvcc may be new since the last build
@@ -18,9 +25,6 @@ if(NOT known MATCHES "compute_90")
 endif()
 
 if(NOT architectures_asked)
-  include(cmake/architectures.cmake)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE visible ERROR_QUIET)
   choose_architectures(CMAKE_CUDA_ARCHITECTURES "${known}" "${visible}")
 endif()
 

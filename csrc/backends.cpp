@@ -36,18 +36,20 @@ std::string cuda_problem(int) { return "the package was built without CUDA"; }
 
 std::vector<std::pair<std::string, Kernels>> cpu_backends() {
   std::vector<std::pair<std::string, Kernels>> found;
-#ifdef OC_WITH_AVX
+  // A build may have left any of them out.
+  auto add_if_built = [&](const char* name, const char* target) {
+    if (Kernels kernels = kernels_of(target); !kernels.empty()) found.emplace_back(name, kernels);
+  };
+#ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    found.emplace_back("cpu-avx512", kernels_of("avx512"));
+    add_if_built("cpu-avx512", "avx512");
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.emplace_back("cpu-avx2", kernels_of("avx2"));
+    add_if_built("cpu-avx2", "avx2");
   }
 #endif
-#ifdef OC_WITH_CPU
-  found.emplace_back("cpu", kernels_of("baseline"));
-#endif
+  add_if_built("cpu", "baseline");
   return found;
 }
 

@@ -65,7 +65,7 @@ def _native_module() -> Any:
     except ImportError as error:
         warnings.warn(
             f"order_calib has no native kernels ({error}), so it runs on the slower plain-PyTorch "
-            "reference. To build them, install GCC or Clang and reinstall the package.",
+            "reference. To build them, install GCC or Clang and Python's headers, and reinstall.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -1,0 +1,33 @@
+# Adds the CPU backends: the same sources, once for each instruction set.
+# The baseline comes first, because the linker keeps the first copy of a shared inline function.
+set(cpu_backends baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  list(APPEND cpu_backends avx2 avx512)
+endif()
+set(avx2_features avx2 fma)
+set(avx512_features avx2 fma avx512f avx512dq avx512bw avx512vl)
+
+if(OC_HOST_ONLY)
+  include(CheckCXXSourceRuns)
+  foreach(name IN LISTS cpu_backends)
+    set(condition "true")
+    foreach(feature IN LISTS ${name}_features)
+      string(APPEND condition " && __builtin_cpu_supports(\"${feature}\")")
+    endforeach()
+    check_cxx_source_runs("int main() { return !(${condition}); }" host_runs_${name})
+    if(host_runs_${name})
+      set(cpu_backends ${name})
+    endif()
+  endforeach()
+endif()
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+foreach(name IN LISTS cpu_backends)
+  add_backend(${name} ${cpu_sources})
+  list(TRANSFORM ${name}_features PREPEND -m OUTPUT_VARIABLE flags)
+  target_compile_options(${name} PRIVATE ${flags})
+  # On macOS a second OpenMP runtime beside torch's aborts the process.
+  if(OpenMP_CXX_FOUND AND NOT APPLE)
+    target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
+  endif()
+endforeach()
