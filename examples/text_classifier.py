@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 import order_calib as oc
-from order_calib.integrations.transformers import attach
+from order_calib.integrations.transformers import attach, load
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BATCH = 16
@@ -49,12 +49,11 @@ def main() -> None:
     attach(model, calibrator).save_pretrained(args.folder)
     tokenizer.save_pretrained(args.folder)
 
-    classify = pipeline("text-classification", str(args.folder))
-    before = classify(texts[-1], truncation=True)[0]
-    attach(classify.model, args.folder)
-    after = classify(texts[-1], truncation=True)[0]
-    print(f"\n{texts[-1]!r} is {after['label']}.")
-    print(f"The pipeline says {before['score']:.4f} raw, and {after['score']:.4f} calibrated.")
+    model = load(AutoModelForSequenceClassification, args.folder)
+    classify = pipeline("text-classification", model, tokenizer=tokenizer)
+    answer = classify(texts[-1], truncation=True)[0]
+    print(f"\n{texts[-1]!r} is {answer['label']}.")
+    print(f"The pipeline says {answer['score']:.4f}, for a raw {test[-1].softmax(0).max():.4f}.")
     print(f"The calibrator itself says {calibrator.predict_proba(test)[-1].max():.4f}.")
 
 

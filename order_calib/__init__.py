@@ -1,8 +1,8 @@
 """Fast, exact, order-preserving calibration for PyTorch."""
 
-from order_calib import metrics, nn, plots, reference
+from order_calib import metrics, nn, plots, reference, torchscript
 from order_calib.backends import backend
-from order_calib.fitting.batches import batches
+from order_calib.batches import batches
 from order_calib.fitting.fit import fit
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.report import Report
@@ -13,6 +13,9 @@ from order_calib.ops.sort import sort
 from order_calib.storage import load, save
 
 __version__ = "0.1.0"
+
+torchscript.refuse_scripting(Calibrator, cumsum_unsort, integrate, order_preserving, sort)
+torchscript.refuse_scripting(*(getattr(nn, name) for name in nn.__all__))
 
 __all__ = [
     "Calibrator",

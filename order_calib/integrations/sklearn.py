@@ -1,17 +1,27 @@
 """A scikit-learn classifier that wraps another and calibrates it."""
 
+import math
 import warnings
 from collections.abc import Sized
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.feature_selection import RFECV
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import StratifiedGroupKFold, check_cv
+from sklearn.model_selection._search import BaseSearchCV
+from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, check_array, column_or_1d, get_tags, indexable
-from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.metadata_routing import (
+    MetadataRouter,
+    MethodMapping,
+    get_routing_for_object,
+    process_routing,
+)
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
@@ -19,6 +29,8 @@ from order_calib.fitting.fit import fit
 
 # The logarithms of a probability whose complement rounds to 1, and of the smallest float.
 _LOG_SATURATED, _LOG_SMALLEST = -37.0, -745.0
+# Of three classes, a positive score for the pair 0-1, 0-2 or 1-2 moves a vote to its first class.
+_PAIRS, _VOTES_IF_NEGATIVE = [[1, -1, 0], [1, 0, -1], [0, 1, -1]], [0, 1, 2]
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -59,7 +71,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         weights = None if sample_weight is None else column_or_1d(sample_weight, dtype=float)
         X, y, weights, groups = indexable(X, y, weights, groups)
         frozen = isinstance(self.estimator, FrozenEstimator)
-        params = {} if frozen else self._estimator_params(weights, fit_params)
+        _check_folds(None if frozen else self.cv, groups)
+        params = {} if frozen else self._estimator_params(weights, groups, fit_params)
         estimator = clone(self.estimator).fit(X, y, **params)
         if len(classes := np.asarray(estimator.classes_)) < 2:
             raise ValueError(f"Calibration takes two classes or more, and y has 1 class: {classes}")
@@ -83,9 +96,13 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         self.estimator_, self.classes_, self.response_method_ = estimator, classes, response
         return self
 
-    def _estimator_params(self, weights: Any, params: dict[str, Any]) -> dict[str, Any]:
+    def _estimator_params(self, weights: Any, groups: Any, params: Any) -> dict[str, Any]:
+        routing = get_config()["enable_metadata_routing"]
+        if groups is not None:
+            names = ["groups"] if routing else _keywords_for_groups(self.estimator)
+            params = dict.fromkeys(names, groups) | params
         weighted = params if weights is None else params | {"sample_weight": weights}
-        if weighted and get_config()["enable_metadata_routing"]:
+        if weighted and routing:
             return dict(process_routing(self, "fit", **weighted).estimator.fit)
         if weights is None or has_fit_parameter(self.estimator, "sample_weight"):
             return weighted
@@ -140,6 +157,34 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return tags
 
 
+def _check_folds(cv: Any, groups: Any) -> None:
+    if groups is not None and (missing := pd.isna(np.asarray(groups, object))).any():
+        raise ValueError(
+            f"groups needs a name for each row, and that of row {missing.argmax()} is missing. "
+            "Give a row that belongs to no group a name of its own."
+        )
+    if isinstance(cv, str):
+        raise ValueError(
+            f"cv must be a number of folds or a splitter, and it is {cv!r}. To calibrate a trained "
+            "model, wrap it in sklearn.frozen.FrozenEstimator and leave out cv."
+        )
+    if groups is None and get_routing_for_object(cv).consumes("split", ["groups"]):
+        raise ValueError(
+            f"{type(cv).__name__} needs groups, and fit received none. A search such as "
+            "GridSearchCV hands them on only after "
+            "sklearn.set_config(enable_metadata_routing=True)."
+        )
+
+
+def _keywords_for_groups(estimator: Any) -> list[str]:
+    """The keywords of its `fit` that lead to a splitter, without metadata routing."""
+    if isinstance(estimator, Pipeline):
+        steps = estimator.steps
+        return [f"{name}__{key}" for name, step in steps for key in _keywords_for_groups(step)]
+    searches = isinstance(estimator, BaseSearchCV | RFECV)
+    return ["groups"] if searches or has_fit_parameter(estimator, "groups") else []
+
+
 def _places(labels: Any, classes: np.ndarray) -> np.ndarray:
     place = {name: i for i, name in enumerate(classes.tolist())}
     if unknown := list(set(labels.tolist()) - set(place)):
@@ -149,11 +194,8 @@ def _places(labels: Any, classes: np.ndarray) -> np.ndarray:
 
 def _choose_response(estimator: Any, X: Any) -> str:
     if hasattr(estimator, "decision_function"):
-        inner = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
-        params = getattr(inner, "best_estimator_", inner).get_params()
-        shapes = [params[name] for name in params if name.endswith("decision_function_shape")]
-        if "ovo" in shapes and len(estimator.classes_) > 2:
-            raise ValueError("'ovo' scores pairs of classes. Set decision_function_shape='ovr'.")
+        if len(estimator.classes_) > 2:
+            _refuse_pairwise_scores(estimator, X)
         return "decision_function"
     if hasattr(estimator, "predict_log_proba"):
         # Naive Bayes has real scores far past where its probabilities are all 0 and 1.
@@ -163,12 +205,29 @@ def _choose_response(estimator: Any, X: Any) -> str:
     return "predict_proba"
 
 
+def _refuse_pairwise_scores(estimator: Any, X: Any) -> None:
+    """Three classes make three pairs, so only the predictions can tell what a column means."""
+    scores, classes = np.asarray(estimator.decision_function(X)), np.asarray(estimator.classes_)
+    if scores.shape[1:] == classes.shape:
+        predicted = _places(np.ravel(estimator.predict(X)), classes)
+        agreement = np.mean(_settle_tied_votes(estimator, X, scores).argmax(1) == predicted)
+        votes = (scores > 0) @ _PAIRS + _VOTES_IF_NEGATIVE if len(classes) == 3 else scores
+        if agreement >= max(0.5, np.mean(votes.argmax(1) == predicted)):
+            return
+    raise ValueError(
+        "decision_function must give one score a class, with the predicted class on top, and this "
+        "estimator's does not. If it scores pairs of classes, set decision_function_shape='ovr'."
+    )
+
+
 def _scores(estimator: Any, X: Any, response: str, classes: np.ndarray) -> np.ndarray:
     """A column for each of `classes`, of which the estimator may lack some. Two are one score."""
     with np.errstate(divide="ignore"):
         given = np.asarray(getattr(estimator, response)(X), np.float64)
     if response == "predict_log_proba":  # an underflow is no mask
         given = np.nan_to_num(given, nan=np.nan, neginf=_LOG_SMALLEST)
+    if response == "decision_function" and given.ndim == 2:
+        given = _settle_tied_votes(estimator, X, given)
     if given.ndim == 1:
         given = np.stack([-given / 2, given / 2], 1)
     scores = np.full((len(given), len(classes)), 0.0 if response == "predict_proba" else -np.inf)
@@ -176,6 +235,18 @@ def _scores(estimator: Any, X: Any, response: str, classes: np.ndarray) -> np.nd
     if len(classes) > 2:
         return scores
     return scores[:, 1] if response == "predict_proba" else scores[:, 1] - scores[:, 0]
+
+
+def _settle_tied_votes(estimator: Any, X: Any, scores: np.ndarray) -> np.ndarray:
+    """Puts the prediction on top where votes tie: `SVC` breaks those ties in two different ways."""
+    votes, classes = scores.round(), np.asarray(estimator.classes_)
+    are_votes = votes.sum(1) == math.comb(len(classes), 2)
+    rows = np.flatnonzero(are_votes & ((votes == votes.max(1, keepdims=True)).sum(1) > 1))
+    if len(rows):
+        predicted = _places(estimator.predict(_safe_indexing(indexable(X)[0], rows)), classes)
+        scores = scores.copy()
+        scores[rows, predicted] = np.nextafter(scores[rows].max(1), np.inf)
+    return scores
 
 
 def _held_out(estimator: Any, X: Any, y: Any, train: Any, test: Any, params: Any, *how: Any) -> Any:

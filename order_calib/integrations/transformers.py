@@ -13,12 +13,15 @@ import transformers
 from torch import Tensor, nn
 
 from order_calib import storage
+from order_calib.batches import SPAN_FIELDS, paused, pausing, widened
 from order_calib.maps.calibrator import Calibrator
 
 # Servers that take every *.safetensors file of a model's folder for weights must pass it by.
 FILE_NAME = "calibrator.oc"
 # A calibrator ignores a row's level if this shift moves no log-probability by more than this.
 _SHIFT, _UNMOVED = 7.0, 1e-3
+# The keywords of `from_pretrained` that say where a file is.
+_HUB_KEYWORDS = "cache_dir force_download local_files_only proxies revision subfolder token"
 
 
 class _Served:
@@ -56,12 +59,7 @@ class _Served:
         return out.masked_fill(masked, -math.inf)
 
 
-class LogitsProcessor(transformers.LogitsProcessor):
-    """For `generate(logits_processor=[...])`. Returns calibrated log-probabilities.
-
-    Tokens that earlier processors masked keep probability 0, and the rest share all the mass.
-    """
-
+class _Processor(transformers.LogitsProcessor):
     def __init__(self, calibrator: Calibrator) -> None:
         self._served = _Served(calibrator)
         if self._served.lone_scores:
@@ -70,25 +68,40 @@ class LogitsProcessor(transformers.LogitsProcessor):
                 "or a label. Fit it on oc.batches(model, loader, next_token=True)."
             )
         self._served.calibrator.dim = -1
-        row = torch.linspace(0, -10, calibrator.num_classes, dtype=torch.float64, device="cpu")
-        if (self._served(row + _SHIFT) - self._served(row)).abs().max() > _UNMOVED:
-            raise ValueError(
-                "This calibrator depends on the level of the logits, which beam search hides from "
-                "processors. Use attach(model, calibrator), or fit with the default method."
-            )
+
+    def sees_level(self) -> bool:
+        width = self._served.calibrator.num_classes
+        row = torch.linspace(0, -10, width, dtype=torch.float64, device="cpu")
+        return bool((self._served(row + _SHIFT) - self._served(row)).abs().max() > _UNMOVED)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return self._served(scores)
 
 
-def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | None) -> Any:
-    """Calibrates the `logits` that `model` returns, in place, and returns the model.
+class LogitsProcessor(_Processor):
+    """For `generate(logits_processor=[...])`. Returns calibrated log-probabilities.
 
-    Rows of classes become log-probabilities, and scores that stand alone stay logits. The model's
-    `state_dict` and its `loss` are as before. `save_pretrained` also writes the calibrator.
+    Tokens that earlier processors masked keep probability 0, and the rest share all the mass.
+    """
+
+    def __init__(self, calibrator: Calibrator) -> None:
+        super().__init__(calibrator)
+        if self.sees_level():
+            raise ValueError(
+                "This calibrator depends on the level of the logits, which beam search hides from "
+                "processors. Use attach(model, calibrator), or fit with the default method."
+            )
+
+
+def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | None) -> Any:
+    """Calibrates what `model` returns and generates, in place, and returns the model.
+
+    Rows of classes become log-probabilities, and scores that stand alone stay logits. An entailment
+    model keeps its entailment logit, and the other classes move around it. The model's `state_dict`
+    and its `loss` are as before. `save_pretrained` also writes the calibrator, which `load` reads.
 
     Args:
-        model: A model of `transformers`.
+        model: A model of `transformers`, or a PEFT model, which shares its base's calibrator.
         calibrator: A result of `oc.fit` on this model's own logits, a folder that `save_pretrained`
             wrote, or a file of `oc.save`. It replaces any earlier one, and None removes that.
     """
@@ -108,38 +121,119 @@ def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | N
         )
     if served:
         served.on(model.device)  # type: ignore[arg-type]
-    if "_order_calib" not in vars(model):
-        # Neither is a closure, so a copy or a pickle of the model brings its own.
-        model.register_forward_hook(_calibrate)
-        vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
-    vars(model)["_order_calib"] = served
+    outer: Any = getattr(model, "_orig_mod", model)  # the wrapper of torch.compile has this name
+    base = getattr(outer, "get_base_model", lambda: outer)()
+    for module in (outer, base):
+        module.__class__ = _attached_class(_plain_class(module))
+        if own := vars(module).get("forward"):  # as accelerate sets, to move inputs and weights
+            module.forward = functools.wraps(own)(functools.partial(_call, module, own))
+    base._order_calib = served  # a PEFT model reads the attributes of its base
     return model
 
 
+def load(model_class: Any, name: str | os.PathLike[str], **keywords: Any) -> Any:
+    """`model_class.from_pretrained(name, **keywords)`, with the calibrator that was saved there."""
+    place = {key: keywords[key] for key in _HUB_KEYWORDS.split() if key in keywords}
+    path = transformers.utils.cached_file(name, FILE_NAME, **place)
+    return attach(model_class.from_pretrained(name, **keywords), path)
+
+
+@functools.cache
+def _attached_class(kind: Any) -> type:
+    """A subclass, because methods set on the model itself would make a reference cycle."""
+    members = {
+        "_order_calib_class": kind,
+        "__module__": kind.__module__,  # transformers looks a model up by its module and name
+        "__call__": _calibrating(kind.__call__),  # since a wrapper may replace forward
+        "forward": _calibrating(kind.forward),
+        "save_pretrained": _save_pretrained,
+        "__reduce__": lambda model: (_empty_model, (kind,), model.__getstate__()),
+    }
+    if hasattr(kind, "generate"):
+        members["generate"] = _generate
+    return type(kind.__name__, (kind,), members)
+
+
+def _plain_class(model: Any) -> Any:
+    return getattr(type(model), "_order_calib_class", type(model))
+
+
+def _empty_model(kind: type) -> Any:
+    """Pickles of attached models name this function, `_calibrate` or `_save_pretrained`."""
+    return object.__new__(_attached_class(kind))
+
+
+def _active(model: Any) -> _Served | None:
+    served = getattr(model, "_order_calib", None)
+    return None if served in paused() else served
+
+
+def _calibrating(method: Any) -> Any:
+    @functools.wraps(method)  # transformers reads the signature of forward
+    def call(model: Any, /, *args: Any, **keywords: Any) -> Any:
+        return _call(model, functools.partial(method, model), *args, **keywords)
+
+    return call
+
+
+def _call(model: Any, run: Any, /, *args: Any, **keywords: Any) -> Any:
+    with pausing(_active(model)):  # so that only the outermost call calibrates
+        output = run(*args, **keywords)
+    return _calibrate(model, args, output)
+
+
 def _calibrate(model: Any, inputs: Any, output: Any) -> Any:
-    if (served := model._order_calib) is None:
-        return output
-    if isinstance(output, MutableMapping) and "logits" in output:
-        output["logits"] = served(output["logits"])
+    if (served := _active(model)) is None:
         return output
     if isinstance(output, tuple):
-        place = int(output[0].ndim == 0)  # a loss comes first
-        return (*output[:place], served(output[place]), *output[place + 1 :])
-    raise TypeError(
-        f"attach calibrates the field logits, and {type(model).__name__} returned a "
-        f"{type(output).__name__} without it. Load the model with its head, or call the "
-        "calibrator on the field that you need."
-    )
+        first = int(output[0].ndim == 0)  # a loss comes first
+        last = first + hasattr(model, "qa_outputs")
+        calibrated = (_serve(model, served, raw, last > first) for raw in output[first : last + 1])
+        return (*output[:first], *calibrated, *output[last + 1 :])
+    fields = output if isinstance(output, MutableMapping) else {}
+    if not (names := [name for name in ("logits", *SPAN_FIELDS) if name in fields]):
+        raise TypeError(
+            f"attach calibrates the field logits, and {type(model).__name__} returned a "
+            f"{type(output).__name__} without it. Load the model with its head, or call the "
+            "calibrator on the field that you need."
+        )
+    for name in names:
+        output[name] = _serve(model, served, output[name], name in SPAN_FIELDS)
+    return output
+
+
+def _serve(model: Any, served: _Served, raw: Tensor, is_span: bool) -> Tensor:
+    if is_span:
+        return served(widened(raw, served.calibrator.num_classes))[..., : raw.shape[-1]]
+    out, names = served(raw), model.config.label2id or {}
+    entailment = [int(i) for name, i in names.items() if str(name).lower().startswith("entail")][:1]
+    if entailment and not served.lone_scores:  # zero-shot compares this logit across rows
+        return out - out[..., entailment] + raw[..., entailment]
+    return out
+
+
+def _generate(model: Any, /, *args: Any, **keywords: Any) -> Any:
+    generate, served = _plain_class(model).generate, _active(model)
+    given = keywords.get("logits_processor") or []
+    if served and not any(isinstance(processor, _Processor) for processor in given):
+        values = (*args, *keywords.values(), model.generation_config)
+        beams = [c.num_beams for c in values if isinstance(c, transformers.GenerationConfig)]
+        ours = _Processor(served.calibrator)
+        if next(filter(None, [keywords.get("num_beams"), *beams]), 1) > 1 and ours.sees_level():
+            return generate(model, *args, **keywords)  # forward calibrates, while it has the level
+        keywords["logits_processor"] = transformers.LogitsProcessorList([*given, ours])
+    with pausing(served):
+        return generate(model, *args, **keywords)
 
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **keywords: Any) -> Any:
-    served = model._order_calib
+    served = getattr(model, "_order_calib", None)
     if served and keywords.get("push_to_hub"):
         raise ValueError(
             "push_to_hub=True would upload the model without its calibrator. Call "
             "model.push_to_hub(), which uploads both."
         )
-    result = type(model).save_pretrained(model, save_directory, *args, **keywords)
+    result = _plain_class(model).save_pretrained(model, save_directory, *args, **keywords)
     if keywords.get("is_main_process", True):
         path = Path(save_directory) / FILE_NAME
         if served:

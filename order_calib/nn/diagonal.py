@@ -1,6 +1,7 @@
 """Modules that apply one increasing function to every logit."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,15 +59,22 @@ class Temperature(TableMap):
         super().__init__(dim, 0, 0)
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature must be positive and finite, and it is {temperature}.")
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
+        # FSDP refuses a parameter with no axis.
+        self.log_temperature = nn.Parameter(torch.tensor([math.log(temperature)]))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Up to format version 2, the parameter was stored with no axis."""
+        if (key := f"{prefix}log_temperature") in state and state[key].ndim == 0:
+            state[key] = state[key][None]
+        super()._load_from_state_dict(state, prefix, *rest)
 
     @property
     def temperature(self) -> Tensor:
-        return self.log_temperature.exp()
+        return self.log_temperature.exp().squeeze()
 
     def build_table(self, dtype: torch.dtype) -> Tensor:
         slope = self.log_temperature.to(dtype).neg().clamp(-80, 80).exp()
-        return torch.stack([torch.zeros_like(slope), slope]).expand(2, 2)
+        return torch.stack([torch.zeros_like(slope), slope], -1).expand(2, 2)
 
 
 class FrozenDiagonal(TableMap):
@@ -142,9 +150,14 @@ class Diagonal(TableMap):
         for parameter in self.integrand.net[-1].parameters():
             nn.init.zeros_(parameter)
 
+    @property
+    def _first_weight(self) -> Any:
+        """By its name, because `parameters()` is empty under `DataParallel` and FSDP."""
+        return self.integrand.net[0].weight
+
     def build_table(self, dtype: torch.dtype) -> Tensor:
         (low, high), step = self.bounds, 2.0**self.exponent
-        device = next(self.parameters()).device
+        device = self._first_weight.device
         knots = torch.arange(self._count + 1, dtype=dtype, device=device)
         unit = (high - low) / (2 * _REACH)
         edges = knots * (step / unit) + (self.first_knot * step - (low + high) / 2) / unit
@@ -169,5 +182,5 @@ class Diagonal(TableMap):
         """A module that holds only the present table, and gives the same results."""
         frozen = FrozenDiagonal(self._count, self.first_knot, self.exponent, dim=self.dim)
         with torch.no_grad():
-            frozen.table = self.build_table(checks.result_type(next(self.parameters())))
+            frozen.table = self.build_table(checks.result_type(self._first_weight))
         return frozen

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from order_calib import backends, torch_private
+from order_calib import backends, torch_private, torchscript
 from order_calib.backends import Backend
 
 Tensors = Sequence[Tensor]
@@ -158,6 +158,8 @@ def _route(tensors: Tensors) -> Backend | str:
     if torch.compiler.is_compiling():
         return _REGISTERED if not _is_exporting() and _has_kernels(first.device) else _REFERENCE
     if torch_private.in_jit_trace():
+        if torch.onnx.is_in_onnx_export():
+            torchscript.refuse()
         return _REFERENCE
     backend = backends.select(first.device)
     if backend is backends.REFERENCE:

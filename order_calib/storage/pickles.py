@@ -66,6 +66,8 @@ class _Version1Report:
 
 def register() -> None:
     copyreg.pickle(Calibrator, _reduce)
+    # It runs no code from its data, so torch.load may call it under weights_only, as in Lightning.
+    torch.serialization.add_safe_globals([restore])
     for path, names in version_1.CLASSES.items():
         sys.modules[path] = module = types.ModuleType(path)
         for name in names:

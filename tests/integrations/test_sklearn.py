@@ -8,11 +8,12 @@ import pytest
 import sklearn
 from sklearn.base import clone
 from sklearn.datasets import load_digits, make_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.model_selection import (
+    FixedThresholdClassifier,
     GridSearchCV,
     GroupKFold,
     KFold,
@@ -192,3 +193,62 @@ def test_a_search_routes_groups_to_the_calibrator():
         )
         search.fit(X, y, groups=np.arange(300) % 60)
     assert search.best_estimator_.calibrator_.report.examples == 60
+
+
+def test_a_search_that_keeps_its_groups_is_refused_by_a_splitter_that_needs_them():
+    X, y = data()
+    model = CalibratedClassifier(GaussianNB(), cv=GroupKFold(2))
+    search = GridSearchCV(model, {"method": ["temperature"]}, cv=GroupKFold(2))
+    with pytest.raises(ValueError, match="enable_metadata_routing=True"):
+        search.fit(X, y, groups=np.arange(300) % 60)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+@pytest.mark.parametrize("in_pipeline", [False, True])
+def test_groups_reach_a_search_inside(routing, in_pipeline):
+    X, y = data(rows=60)
+    X, y, groups = np.tile(X, (3, 1)), np.tile(y, 3), np.arange(180) % 60
+    search = GridSearchCV(KNeighborsClassifier(), {"n_neighbors": [1]}, cv=GroupKFold(2))
+    with sklearn.config_context(enable_metadata_routing=routing):
+        model = quick(make_pipeline(search) if in_pipeline else search).fit(X, y, groups=groups)
+    inner = model.estimator_[-1] if in_pipeline else model.estimator_
+    assert inner.best_score_ < 0.9  # a copy in another fold would make it 1
+
+
+@pytest.mark.parametrize("proportions", [[0.3, 0.3], [0.9, 0.05], [0.25] * 3])
+def test_scores_of_pairs_are_refused_however_they_are_wrapped(proportions):
+    sizes = {"n_informative": 5, "n_classes": len(proportions) + 1, "weights": proportions}
+    X, y = make_classification(300, 8, **sizes, random_state=0)
+    pairs = SVC(decision_function_shape="ovo")
+    search = GridSearchCV(SVC(), {"decision_function_shape": ["ovo"]}, cv=2)
+    frozen = FrozenEstimator(clone(pairs).fit(X, y))
+    for estimator in (make_pipeline(frozen), make_pipeline(search), BaggingClassifier(pairs, 2)):
+        with pytest.raises(ValueError, match="decision_function_shape='ovr'"):
+            quick(estimator).fit(X, y)
+    assert (quick(SVC()).fit(X, y).predict(X) == SVC().fit(X, y).predict(X)).all()
+
+
+def test_an_svc_keeps_its_predictions_where_votes_tie():
+    X, y = data(6, 2000)
+    model = CalibratedClassifier(SVC()).fit(X[:300], y[:300])
+    predicted = model.estimator_.predict(X)
+    assert (model.estimator_.decision_function(X).argmax(1) != predicted).sum() > 10
+    assert (model.predict(X) == predicted).all()
+    assert (model.predict_proba(X).argmax(1) == predicted).all()
+
+
+def test_a_threshold_far_from_the_scores_own_is_no_fault():
+    X, y = data(2)
+    fixed = quick(FixedThresholdClassifier(LogisticRegression(), threshold=0.99)).fit(X, y)
+    expected = quick(LogisticRegression()).fit(X, y).predict_proba(X)
+    np.testing.assert_allclose(fixed.predict_proba(X), expected)
+
+
+def test_prefit_and_missing_groups_name_the_way_out():
+    X, y = data()
+    with pytest.raises(ValueError, match="FrozenEstimator"):
+        quick(GaussianNB().fit(X, y), cv="prefit").fit(X, y)
+    for missing in (None, np.nan, pd.NA):
+        groups = [missing if i == 7 else f"person {i % 50}" for i in range(300)]
+        with pytest.raises(ValueError, match="row 7 is missing"):
+            quick(GaussianNB()).fit(X, y, groups=groups)

@@ -1,13 +1,18 @@
 import copy
+import gc
 import math
 import pickle
+import threading
+import weakref
 
+import accelerate
+import peft
 import pytest
 import torch
 import transformers
 
 import order_calib as oc
-from order_calib.integrations.transformers import FILE_NAME, LogitsProcessor, attach
+from order_calib.integrations.transformers import FILE_NAME, LogitsProcessor, attach, load
 from tests.samples import miscalibrated
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"]
@@ -63,7 +68,8 @@ def calibrated_steps(calibrator, sequences, banned=()):
     return calibrator(logits).log_softmax(-1)
 
 
-@pytest.mark.parametrize(("attached", "banned"), [(False, ()), (False, (0, 3, 6)), (True, ())])
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("banned", [(), (0, 3, 6)])
 def test_beam_scores_are_sums_of_calibrated_log_probabilities(calibrator, attached, banned):
     model = attach(language_model(), calibrator if attached else None)
     out = generate(
@@ -178,7 +184,9 @@ def test_a_model_without_logits_is_refused(calibrator):
 
 def test_no_upload_leaves_the_calibrator_behind(calibrator, tmp_path, monkeypatch):
     model, calls = attach(classifier(), calibrator), []
-    monkeypatch.setattr(type(model), "save_pretrained", lambda *args, **_: calls.append(args))
+    monkeypatch.setattr(
+        type(classifier()), "save_pretrained", lambda *args, **_: calls.append(args)
+    )
     with pytest.raises(ValueError, match=r"model\.push_to_hub\(\)"):
         model.save_pretrained(tmp_path, push_to_hub=True)
     assert not calls
@@ -204,3 +212,186 @@ def test_batches_gives_an_encoder_decoder_its_targets():
     assert torch.equal(logits, model(**batch).logits) and labels is batch["labels"]
     with pytest.raises(ValueError, match="Leave out next_token"):
         next(oc.batches(model, [batch], next_token=True))
+
+
+def with_lora(model):
+    options = {"target_modules": ["c_attn"], "fan_in_fan_out": True, "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+
+
+def assert_calibrated(model, raw, calibrator):
+    """Each way to call `model` gives the calibrator's results for the logits of `raw`."""
+    expected = calibrator(raw(PROMPTS).logits).log_softmax(-1)
+    for logits in (model(PROMPTS).logits, model.forward(PROMPTS).logits):
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(generate(model).scores[0], expected[:, -1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("parts", [["wrapper"], ["base"], ["base", "wrapper"], ["wrapper", "base"]])
+def test_a_peft_model_is_calibrated_once(calibrator, parts):
+    model = with_lora(language_model())
+    raw = copy.deepcopy(model)
+    for part in parts:
+        attach(model if part == "wrapper" else model.get_base_model(), calibrator)
+    assert_calibrated(model, raw, calibrator)
+    assert_calibrated(model.merge_and_unload(), raw, calibrator)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_load_brings_the_calibrator(calibrator, tmp_path, lora):
+    language_model().save_pretrained(tmp_path / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = with_lora(model) if lora else model
+    raw = copy.deepcopy(model)
+    attach(model, calibrator).save_pretrained(tmp_path / "saved" / "inner")
+    kinds = [transformers.AutoModelForCausalLM, *[peft.AutoPeftModelForCausalLM] * lora]
+    for kind in kinds:
+        assert_calibrated(load(kind, tmp_path / "saved" / "inner"), raw, calibrator)
+    if not lora:
+        assert_calibrated(load(kinds[0], tmp_path / "saved", subfolder="inner"), raw, calibrator)
+    with pytest.raises(OSError, match=FILE_NAME):
+        load(kinds[0], tmp_path / "base")
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, with_lora, torch.nn.DataParallel])
+def test_batches_sees_raw_logits(calibrator, wrap):
+    base = language_model()
+    model = wrap(base)
+    raw = model(PROMPTS).logits
+    attach(base, calibrator)
+    for logits, _ in oc.batches(model, [PROMPTS], next_token=True):
+        assert torch.equal(logits, raw[:, :-1])
+        assert torch.equal(model(PROMPTS).logits, calibrator(raw).log_softmax(-1))
+
+
+def test_generate_leaves_other_threads_and_models_calibrated(calibrator):
+    model, other, seen = attach(language_model(), calibrator), language_model(), []
+    expected = attach(other, calibrator)(PROMPTS).logits
+
+    def meanwhile(tokens, scores):
+        thread = threading.Thread(target=lambda: seen.append(model(PROMPTS).logits))
+        thread.start()
+        thread.join()
+        seen.append(other(PROMPTS).logits)
+        return scores
+
+    generate(model, meanwhile)
+    torch.testing.assert_close(seen, [expected] * 2 * STEPS)
+
+
+@pytest.mark.parametrize("method", ["auto", "diag"])
+def test_a_penalty_picks_the_same_greedy_tokens(calibrator, method):
+    if method == "diag":
+        calibrator = oc.fit(*miscalibrated(400, len(WORDS)), method=method, guard=False)
+    model = attach(language_model(), calibrator)
+    raw, out = (generate(m, repetition_penalty=1.5) for m in (language_model(), model))
+    assert torch.equal(out.sequences, raw.sequences)
+    expected = calibrator(torch.stack(raw.scores)).log_softmax(-1)
+    torch.testing.assert_close(torch.stack(out.scores), expected, atol=1e-4, rtol=0)
+
+    model.generation_config.num_beams = 3
+    beams = generate(model, length_penalty=0.0)
+    steps = calibrated_steps(calibrator, beams.sequences)
+    sums = steps.gather(-1, beams.sequences[:, -STEPS:, None]).sum((1, 2))
+    torch.testing.assert_close(beams.sequences_scores, sums, atol=1e-4, rtol=0)
+
+
+def test_a_processor_replaces_the_attached_calibrator(calibrator):
+    processor = LogitsProcessor(oc.fit(*miscalibrated(100, len(WORDS)), method="temperature"))
+    out = generate(attach(language_model(), calibrator), processor)
+    torch.testing.assert_close(out.scores, generate(language_model(), processor).scores)
+
+
+def test_zero_shot_labels_stay():
+    model = classifier(num_labels=3)
+    model.config.label2id = {"neutral": 0, "ENTAILMENT": 1, "contradiction": 2}
+    fitted, raw = oc.fit(*miscalibrated(400, 3)), model(PROMPTS).logits
+    classify = transformers.pipeline(
+        "zero-shot-classification", model, tokenizer=tokenizer(), device=-1
+    )
+    question = {"candidate_labels": list("abcdefg"), "hypothesis_template": "{}"}
+    before = classify(["a c b", "g", "d d e"], **question)
+    attach(model, fitted)
+    assert classify(["a c b", "g", "d d e"], **question) == before
+    torch.testing.assert_close(model(PROMPTS).logits.softmax(1), fitted.predict_proba(raw))
+
+
+def test_both_ends_of_an_answer_are_calibrated_at_any_length():
+    config = classifier(num_labels=2, max_position_embeddings=16).config
+    model = transformers.DistilBertForQuestionAnswering(config).eval()
+    loader = []
+    for length in (7, 9):
+        tokens, ends = torch.randint(len(WORDS), (60, length)), torch.randint(length, (2, 60))
+        loader.append({"input_ids": tokens, "start_positions": ends[0], "end_positions": ends[1]})
+    fitted = oc.fit(oc.batches(model, loader), method="temperature")
+    raw, temperature = model(PROMPTS), fitted.report.temperature
+    expected = tuple((logits / temperature).log_softmax(1) for logits in raw.to_tuple())
+    assert temperature > 2
+    out = attach(model, fitted)(PROMPTS)
+    torch.testing.assert_close((out.start_logits, out.end_logits), expected)
+    torch.testing.assert_close(model(PROMPTS, return_dict=False), expected)
+
+
+@torch.no_grad()
+def test_labels_that_are_the_inputs():
+    model, labels = language_model(), PROMPTS.masked_fill(PROMPTS == 8, -100)
+    batch = {"input_ids": PROMPTS, "labels": labels}
+    ((logits, shifted),) = oc.batches(model, [batch])
+    loss = torch.nn.functional.cross_entropy(logits.mT, shifted)
+    torch.testing.assert_close(loss, model(**batch).loss)
+
+    masked = transformers.DistilBertForMaskedLM(classifier().config)
+    for other, given in [(masked, batch), (model, batch | {"labels": PROMPTS + 1})]:
+        assert next(oc.batches(other, [given]))[1] is given["labels"]
+    unknown = torch.nn.Embedding(len(WORDS), len(WORDS))
+    with pytest.raises(ValueError, match="pass next_token=True"):
+        next(oc.batches(unknown, [(PROMPTS, labels)]))
+    assert next(oc.batches(unknown, [(PROMPTS, labels)], next_token=False))[1] is labels
+
+
+@torch.no_grad()
+def test_the_logits_of_segformer_get_the_size_of_its_labels():
+    sizes = {"depths": [1] * 4, "hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4}
+    config = transformers.SegformerConfig(num_labels=3, initializer_range=0.3, **sizes)
+    model = transformers.SegformerForSemanticSegmentation(config).eval()
+    batch = {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.randint(3, (2, 32, 32))}
+    ((logits, labels),) = oc.batches(model, [batch])
+    loss = torch.nn.functional.cross_entropy(logits, labels)
+    torch.testing.assert_close(loss, model(**batch).loss)
+    fitted, raw = oc.fit(logits, labels, dim=1, method="temperature"), model(**batch).logits
+    assert torch.equal(attach(model, fitted)(**batch).logits, fitted(raw).log_softmax(1))
+
+
+def test_a_model_with_offloaded_weights(calibrator, tmp_path):
+    model = accelerate.disk_offload(language_model(), tmp_path, execution_device="cpu")
+    assert next(model.parameters()).is_meta
+    ((logits, _),) = oc.batches(model, [PROMPTS], next_token=True)
+    assert torch.equal(logits, language_model()(PROMPTS).logits[:, :-1])
+    assert_calibrated(attach(model, calibrator), language_model(), calibrator)
+    accelerate.hooks.remove_hook_from_module(model)  # which puts the first forward back
+    torch.testing.assert_close(model(PROMPTS).logits.logsumexp(-1), torch.zeros(2, 3))
+
+
+def test_a_deleted_model_is_freed_at_once(calibrator):
+    model = attach(language_model(), calibrator)
+    generate(model)
+    weight = weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("attach_first", [False, True])
+def test_an_attached_model_compiles(calibrator, attach_first):
+    model = classifier()
+    expected = calibrator(model(PROMPTS).logits).log_softmax(1)
+    model = attach(model, calibrator) if attach_first else model
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    compiled = compiled if attach_first else attach(compiled, calibrator)
+    torch.testing.assert_close(compiled(PROMPTS).logits, expected)
+    ((logits, _),) = oc.batches(compiled, [(PROMPTS, torch.tensor([0, 1]))])
+    torch.testing.assert_close(logits, classifier()(PROMPTS).logits)
+    torch.testing.assert_close(compiled(PROMPTS).logits, expected)
