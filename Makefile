@@ -7,7 +7,7 @@ KERNEL_TESTS := tests/ops tests/nn
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt $(wildcard cmake/*) setup.py pyproject.toml
 
-OWN_TARGETS := demo test build lint format sanitize emulator emulate cost registers harden \
+OWN_TARGETS := demo test test-all build lint format sanitize emulator emulate cost registers harden \
 	install-test torch-versions bench publish
 .PHONY: $(OWN_TARGETS) gpu clean
 $(OWN_TARGETS): export PATH := $(BIN):$(PATH)
@@ -20,6 +20,9 @@ test: build lint emulator
 	$(PYTEST) tests/emulator/check_faults.py tests/emulator/check_instructions.py --kernels build/emulator
 	$(PYTEST) $(KERNEL_TESTS) --kernels build/emulator --quick --cases 30
 	$(BIN)/python -m tools.cost
+	$(PYTEST) --quick --cases 50
+
+test-all: build
 	$(PYTEST)
 
 build: build/native.stamp

@@ -1,17 +1,16 @@
-import itertools
-
 import pytest
 import torch
 
 from order_calib import backends
 from tests.emulator import harness
+from tests.quick import quick_cases
 
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", help="test the native module in this build folder, and no other")
     parser.addoption("--backend", help="test only the backend of this name")
     parser.addoption("--cases", type=int, default=150, help="random cases for each backend")
-    parser.addoption("--quick", action="store_true", help="keep a seventh of each test's cases")
+    parser.addoption("--quick", action="store_true", help="keep the cases of `make test`")
 
 
 def load_backends(folder):
@@ -62,9 +61,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
-        # Seven shares no factor with the usual counts of parameters, so the cases kept are mixed.
-        cases = itertools.groupby(items, lambda item: item.nodeid.partition("[")[0])
-        items[:] = [item for _, group in cases for item in list(group)[::7]]
+        items[:] = quick_cases(items)
 
 
 def running_on(chosen):

@@ -1,4 +1,4 @@
-"""A removed barrier or a shifted index fails the kernels' tests. Each case rebuilds a copy."""
+"""A removed barrier or a shifted index fails the quick tests. Each case rebuilds a copy."""
 
 import shutil
 import subprocess
@@ -82,6 +82,7 @@ def test_a_mutation_is_caught(copy, name, old, new, tests, evidence):
         "-m",
         "pytest",
         "-x",
+        "--quick",
         "--tb=line",
         "-p",
         "no:cacheprovider",

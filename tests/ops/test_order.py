@@ -28,6 +28,7 @@ def hard_slopes(shape, dtype):
     ]
 
 
+@pytest.mark.quick(width=WIDTHS[:-2])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", WIDTHS)
 def test_strict_order(backend, width, dtype):

@@ -20,6 +20,7 @@ def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.quick(name=["two-halves", "monotonic", "diag", "op", "fit-head", "fit-multilabel"])
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_one_graph_with_the_kernels_inside_serves_every_batch_size(name):
     graphs = []
@@ -42,6 +43,7 @@ def test_one_graph_with_the_kernels_inside_serves_every_batch_size(name):
     assert ("ops.order_calib" in graphs[0]) == has_kernels
 
 
+@pytest.mark.quick(name=["order_preserving"])
 @pytest.mark.parametrize("name", ["order_preserving", "monotonic", "oi-head", "diag"])
 def test_derivatives_of_transforms_survive_compilation(name):
     module, x, tangent = SUBJECTS[name](), sample(name), torch.randn(5, 6)
@@ -59,6 +61,7 @@ def test_inductor_keeps_the_order():
         assert_strict_order(x, torch.compile(module, fullgraph=True)(x))
 
 
+@pytest.mark.slow
 def test_inductor_as_the_first_call_of_a_process():
     code = """
 import torch, order_calib as oc

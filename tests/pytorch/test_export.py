@@ -17,9 +17,11 @@ def inputs(name):
     return torch.cat([x, hard_rows(6, torch.float32)[:12]])
 
 
-def test_exported_programs_run_without_this_package(tmp_path):
-    for name, make in SUBJECTS.items():
-        module, x = make().eval(), inputs(name) if name in CALIBRATORS else sample(name, 9)
+def test_exported_programs_run_without_this_package(tmp_path, pytestconfig):
+    names = ["fit-auto", "monotonic", "op-head"] if pytestconfig.getoption("--quick") else SUBJECTS
+    for name in names:
+        module = SUBJECTS[name]().eval()
+        x = inputs(name) if name in CALIBRATORS else sample(name, 9)
         program = torch.export.export(module, (sample(name),), dynamic_shapes=ANY_BATCH)
         torch.export.save(program, tmp_path / f"{name}.pt2")
         torch.save((x, module(x).detach()), tmp_path / f"{name}.pt")
@@ -31,11 +33,11 @@ for path in pathlib.Path().glob("*.pt2"):
     torch.testing.assert_close(torch.export.load(path).module()(x), expected, atol=1e-3, rtol=1e-4)
     print(path)
 """
-    assert len(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split()) == len(
-        SUBJECTS
-    )
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
+    assert len(printed.split()) == len(names)
 
 
+@pytest.mark.quick(name=["fit-auto", "fit-multilabel", "diag"])
 @pytest.mark.parametrize("name", [*CALIBRATORS, *CALIBRATION_MODULES])
 def test_onnx_runtime_gives_the_same_predictions_and_probabilities(name, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
