@@ -14,6 +14,8 @@ Output = str | int | Callable[[Any], Tensor] | None
 # The logits of a question-answering model, and the labels of its batches.
 SPAN_FIELDS, _SPAN_LABELS = ("start_logits", "end_logits"), ("start_positions", "end_positions")
 _IGNORED = -100
+# Standard deviations by which one count of right answers must pass another.
+_BEYOND_CHANCE = 4
 _thread = threading.local()
 
 
@@ -80,6 +82,21 @@ def batches(
                 labels = labels.masked_fill((mask[..., :-1] == 0) | (mask[..., 1:] == 0), _IGNORED)
         yield logits, labels
         del out, logits  # or two batches would be held during the next call
+
+
+def from_trainer(output: Any) -> tuple[Any, Any]:
+    """The logits and the labels in what `Trainer.predict` of transformers returns."""
+    logits, labels = output.predictions, output.label_ids
+    logits = logits[0] if isinstance(logits, tuple) else logits
+    way_out = "Fit on order_calib.batches(model, trainer.get_eval_dataloader())."
+    if labels is None or isinstance(labels, tuple):
+        raise ValueError(f"These predictions need one array of labels, and have none. {way_out}")
+    if labels.ndim == 2 and labels.shape == logits.shape[:-1]:
+        top = logits.argmax(-1)
+        own, following = (top == labels).sum(), (top[:, :-1] == labels[:, 1:]).sum()
+        if following - own > _BEYOND_CHANCE * math.sqrt(following + own):
+            raise ValueError(f"These logits predict each next label, and not their own. {way_out}")
+    return logits, labels
 
 
 def paused() -> tuple[Any, ...]:

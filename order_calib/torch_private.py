@@ -20,6 +20,8 @@ any_autocast = torch._C._is_any_autocast_enabled
 in_jit_trace = torch._C._is_tracing
 has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
+# Joins tensors of any shapes into one vector.
+flattened = torch._C._nn.flatten_dense_tensors
 
 
 def assume_constant_result(function: _Function) -> _Function:

@@ -12,8 +12,6 @@ namespace {
 
 // The batches whose gradients for the parameters are summed before those move to float64.
 constexpr int kBatchesASum = 64;
-// Sorting one element takes about as long as this many of the network's multiplications.
-constexpr int kProductsAnElement = 64;
 
 // One thread's buffers. A task is a batch, and each of its tiles is one vector of the network's.
 template <class T>
@@ -133,16 +131,8 @@ class Worker {
     });
   }
 
-  V lowest_feature(const T* logits) const {
-    V lowest = splat<V>(-kMaskLevel<T>);
-    for (int i = 0, size = slabs_.size(); i < size; i += kStep) {
-      lowest = Min{}(bounded(load<V>(logits + i)), lowest);
-    }
-    return lowest;
-  }
-
   void put_features(const T* logits, int v) const {
-    const V lowest = lowest_feature(logits);
+    const V lowest = lowest_feature(logits, slabs_.size());
     Batch<T>* const features = network_.features();
     for (int i = 0, width = args_.width; i < width; ++i) {
       features[i].v[v] = feature(load<V>(logits + i * kStep), lowest);
@@ -152,7 +142,7 @@ class Worker {
   void add_feature_grad(const T* logits, int v, T* total) const {
     const int width = args_.width;
     const Batch<T>* const grad = network_.features();
-    const V lowest = lowest_feature(logits);
+    const V lowest = lowest_feature(logits, slabs_.size());
     V masked{}, ties{};
     for (int i = 0; i < width; ++i) {
       const V x = load<V>(logits + i * kStep);

@@ -8,6 +8,18 @@
 
 namespace oc::OC_TARGET {
 
+// Sorting one element takes about as long as this many of the network's multiplications.
+constexpr int kProductsAnElement = 64;
+
+// What the network sees in place of a mask, for each row of a tile.
+template <class T>
+Vec<T> lowest_feature(const T* logits, int size) {
+  Vec<T> lowest = splat<Vec<T>>(-kMaskLevel<T>);
+  for (int i = 0; i < size; i += kLanes<T>)
+    lowest = Min{}(bounded(load<Vec<T>>(logits + i)), lowest);
+  return lowest;
+}
+
 template <class T>
 class Perceptron {
   using B = Batch<T>;

@@ -56,7 +56,7 @@ def fit(
     Args:
         logits: A tensor or an array, with classes along `dim`, or one logit a row. Without
             `labels`, an iterable of `(logits, labels)` batches, each of which may go on with its
-            `sample_weight` (or None) and its `groups`.
+            `sample_weight` (or None) and its `groups`; or what `Trainer.predict` returns.
         labels: One class number a row, or one of `class_names`.
         method: "auto" is a blend that suits any scores. "temperature", "diag", "oi" and "op" keep
             predictions too. The baselines "vector", "matrix", "dirichlet" and "unconstrained" can

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from order_calib.batches import from_trainer
 from order_calib.fitting import masks
 from order_calib.fitting.options import Options
 from order_calib.fitting.progress import with_progress
@@ -165,6 +166,8 @@ def read(
     source: Any, labels: Any, weights: Any, groups: Any, options: Options, rank: int
 ) -> Sample:
     """One process's rows. Without labels, `source` yields batches."""
+    if labels is None and hasattr(source, "label_ids"):
+        source, labels = from_trainer(source)
     if labels is not None:
         source = [(source, labels, weights, groups)]
     elif weights is not None or groups is not None or isinstance(source, Tensor | np.ndarray):

@@ -129,7 +129,7 @@ _REGISTERED, _REFERENCE = "registered", "reference"
 
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
-    route = _route(inputs)
+    route = route_of(inputs)
     if isinstance(route, str):
         if route == _REFERENCE:
             return op.reference(inputs, options)
@@ -143,12 +143,12 @@ def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
 
 def dispatch_passing(op: PassingOp, x: Tensor, options: Options) -> Tensors:
     """`x`, which exactly one op may then use, followed by the results of `op`."""
-    if x.requires_grad and torch.is_grad_enabled() and not isinstance(route := _route((x,)), str):
+    if x.requires_grad and torch.is_grad_enabled() and not isinstance(route := route_of((x,)), str):
         return op.apply_passing((route, options), x)
     return x, *dispatch(op, (x,), options)
 
 
-def _route(tensors: Tensors) -> Backend | str:
+def route_of(tensors: Tensors) -> Backend | str:
     # These come first: a registered op would give them a zero derivative, or a program that cannot
     # run without this package.
     if torch_private.in_func_transform() or torch_private.in_forward_ad():
@@ -212,7 +212,7 @@ def _backward(
 ) -> Gradients:
     if grad is None:
         return [None] * len(wanted)
-    route = _REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
+    route = _REFERENCE if torch.is_grad_enabled() else route_of((grad, *saved))
     if not isinstance(route, str):
         return op.backward(route, grad, saved, options, wanted)
     if route == _REFERENCE or isinstance(op, ServingOp):
@@ -255,7 +255,7 @@ def _make_passing_function(op: PassingOp) -> Any:
             return None, total
         saved = ctx.saved_tensors
         if total is not None and total.is_contiguous() and not torch.is_grad_enabled():
-            route = _route((grad, total, *saved))
+            route = route_of((grad, total, *saved))
             if not isinstance(route, str):
                 op.add_gradient(route, total, grad, saved, ctx.options)
                 return None, total

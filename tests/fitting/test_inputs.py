@@ -306,3 +306,21 @@ def test_the_list_that_a_multilabel_estimator_returns():
     by_label = [np.stack([1 - column, column], 1) for column in p.T]
     listed, plain = (oc.fit(s, labels, multilabel=True, probabilities=True) for s in (by_label, p))
     assert_same_bits(listed(by_label), plain(p))
+
+
+def test_what_a_trainer_predicts():
+    from transformers.trainer_utils import PredictionOutput
+
+    def predicted(logits, labels):
+        return oc.fit(PredictionOutput(logits, labels, {}))
+
+    x, labels = X.numpy(), LABELS.numpy()
+    for logits in (x, (x, -x)):
+        assert_same_bits(predicted(logits, labels)(X), oc.fit(X, LABELS)(X))
+    x, labels = x.reshape(10, 12, 5), labels.reshape(10, 12)
+    assert_same_bits(predicted(x, labels)(X), oc.fit(x, labels)(X))
+    with pytest.raises(ValueError, match="each next label"):
+        predicted(x, np.roll(x.argmax(-1), 1, 1))
+    for spans in (None, (labels, labels)):
+        with pytest.raises(ValueError, match="one array of labels"):
+            predicted((x, x), spans)

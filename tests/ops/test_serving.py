@@ -9,6 +9,7 @@ import order_calib as oc
 from order_calib import backends
 from order_calib.maps.class_stage import ClassStage
 from order_calib.maps.curves import Curves
+from order_calib.maps.ensemble import Ensemble
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import Sizes, Weights
@@ -20,6 +21,7 @@ from tests.samples import (
     assert_weak_order,
     hard_rows,
     rows_for,
+    shaken,
     with_gradients,
 )
 
@@ -227,6 +229,20 @@ def test_the_gradient_in_the_usual_types(native, dtype):
     with backends.use(backends.REFERENCE):
         expected = with_gradients(module, [x], grad)[1]
     assert_close_by_row(with_gradients(module, [x], grad)[1], expected, 40 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("kind", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
+@pytest.mark.parametrize(("width", "hidden"), [(2, (3,)), (10, (50, 50)), (256, (9, 64, 5))])
+def test_the_papers_networks_follow_the_reference(native, width, hidden, kind, dtype):
+    members = [shaken(kind(width, hidden), 0.1) for _ in range(3)]
+    mean = Ensemble(width, -1, None, members, 4.0, 0.8).requires_grad_(False)
+    mean.log_slope.fill_(-0.3), mean.centre.fill_(1.5)
+    module, x = oc.Calibrator(mean, width, -1, False, False), 3 * torch.randn(70, width)
+    x[0], x[1, 1:], x[2, ::2], x[3, 0] = x[0].round(), -6.6e4, -math.inf, math.nan
+    assert_follows_the_reference(module, x.to(dtype))
+    near = hard_rows(width, dtype)[:10]
+    assert_strict_order(near, module(near))
 
 
 def curves(labels, knots, probabilities=False, dim=-1):

@@ -1,6 +1,7 @@
 import torch
 
 import order_calib as oc
+from order_calib.maps.class_stage import ClassStage
 from order_calib.maps.curves import Curves
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import Sizes
@@ -9,7 +10,9 @@ from tools.cost.workloads import Case
 SEGMENTS, RAMP_KNOTS, GAP_RAMPS, CLASS_GAPS, CURVE_KNOTS = 16, [1, 1, 4, 4, 8, 8], 3, 4, 8
 
 
-def rows(count: int, width: int, budget: float, head: int | None = None) -> Case:
+def rows(
+    count: int, width: int, budget: float, head: int | None = None, stage: bool = False
+) -> Case:
     def call() -> torch.Tensor:
         last = (head or width) - 1
         sizes = Sizes(min(SEGMENTS, last), len(RAMP_KNOTS), GAP_RAMPS, CLASS_GAPS)
@@ -17,10 +20,11 @@ def rows(count: int, width: int, budget: float, head: int | None = None) -> Case
         ranks = torch.linspace(0, last, sizes.segments + 1).round().long()
         slopes.knots.copy_(torch.cat([ranks, torch.tensor(RAMP_KNOTS)]))
         slopes.weights[2] = 1  # no leak
-        calibrator = oc.Calibrator(slopes, width, -1, False, False)
+        fitted = ClassStage(slopes, full=True).requires_grad_(False) if stage else slopes
+        calibrator = oc.Calibrator(fitted, width, -1, False, False)
         return calibrator.predict_proba(3 * torch.randn(count, width))
 
-    return Case(f"serve-{width}", count * width, budget, call)
+    return Case(f"serve-{'stage-' * stage}{width}", count * width, budget, call)
 
 
 def scores(count: int, labels: int, budget: float) -> Case:
@@ -37,5 +41,6 @@ CASES = [
     rows(256, 100, 0.31),
     rows(16, 1000, 0.31),
     rows(2, 50257, 0.165, head=32),
+    rows(1024, 10, 9, stage=True),
     scores(1024, 20, 0.20),
 ]
