@@ -23,6 +23,8 @@ def backend_name(item):
 
 
 def is_allowed(item):
+    if item.config.getoption("--kernels") and not backend_name(item):
+        return False  # it would not run those kernels
     if backend_name(item) == "emulator" and parameters(item).get("width", 0) > WIDEST_EMULATED:
         return False
     lists = [pair for mark in item.iter_markers("quick") for pair in mark.kwargs.items()]

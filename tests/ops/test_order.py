@@ -28,7 +28,7 @@ def hard_slopes(shape, dtype):
     ]
 
 
-@pytest.mark.quick(width=WIDTHS[:-2])
+@pytest.mark.quick(width=[width for width in WIDTHS if width < 4096])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", WIDTHS)
 def test_strict_order(backend, width, dtype):
