@@ -14,12 +14,15 @@
 
 #if defined(__CUDA_ARCH__)
 #define OC_UNROLL _Pragma("unroll")
+#define OC_UNROLL_BY_FOUR _Pragma("unroll 4")
 #define OC_NO_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define OC_UNROLL
+#define OC_UNROLL_BY_FOUR
 #define OC_NO_UNROLL
 #else
 #define OC_UNROLL _Pragma("GCC unroll 16")
+#define OC_UNROLL_BY_FOUR _Pragma("GCC unroll 4")
 #define OC_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 

@@ -5,8 +5,6 @@
 
 namespace oc {
 
-constexpr int kMaxHiddenWidth = 64;
-
 // What every kernel of the network takes, for `count` elements. A kernel runs backward if `grad` is
 // there. `shift`, if there, holds rows of additions to the first layer's bias.
 struct NetworkArgs {
@@ -32,8 +30,11 @@ struct IntegralArgs : NetworkArgs {
 // The middle weight has a row for each unit of the second layer.
 struct Layers {
   OC_INLINE explicit Layers(const NetworkArgs& args)
-      : first(args.first_width),
-        second(args.second_width),
+      : Layers(args.first_width, args.second_width) {}
+
+  OC_INLINE Layers(int first_width, int second_width)
+      : first(first_width),
+        second(second_width),
         last(second ? second : first),
         first_bias(first),
         middle_weight(2 * first),

@@ -14,16 +14,21 @@ namespace oc {
 // With kBoth, `out` and `grad` hold `count` values and then as many derivatives.
 OC_ENUM(Result, kValue, kDerivative, kBoth, kInverse)
 
+// `floor` is one number, which is added to the integrand.
 // `affine` holds an offset and the scale's logarithm for each context. `rows` is each element's row
 // of it and of `shift`, and is absent if there is no context. Their gradients have a row for each
 // element. The forward pass writes `crossings` if it is there, and the backward pass reads it.
 struct MonotonicArgs : NetworkArgs {
   Result result;
   Grid grid;
-  Array x, affine, rows, crossings, out, grad_x, grad_affine;
+  Array x, affine, floor, rows, crossings, out, grad_x, grad_affine;
   OC_FIELDS(count, first_width, second_width, tanh, parameters, shift, grad, grad_parameters,
-            grad_shift, result, grid.density, grid.panel_width, grid.last_edge, x, affine, rows,
-            crossings, out, grad_x, grad_affine)
+            grad_shift, result, grid.density, grid.panel_width, grid.last_edge, x, affine, floor,
+            rows, crossings, out, grad_x, grad_affine)
+
+  // About how many nodes an element at 2 takes, which is what a kernel's design goes by. An inverse
+  // must get the design of the value, so that it rounds as that does.
+  int usual_nodes() const { return result == Result::kDerivative ? 4 : 4 * grid.density; }
 
   OC_INLINE int64_t row(int64_t element) const {
     return rows.data ? rows.as<int64_t>()[element] : 0;
@@ -78,16 +83,24 @@ class ForwardWalk : public Nodes<T> {
   }
 
   OC_INLINE auto step(const MonotonicArgs& args, T at_middle, T at_end) {
-    right_ = at_end;
+    const Lane<T> floor = *args.floor.as<Lane<T>>();
+    at_middle += floor, right_ = at_end + floor;
     mean_ = multiply_add(at_middle, splat<T>(kMiddleWeight<T>), (left_ + right_) * kEdgeWeight<T>);
     next_total_ = multiply_add(stride_.end - stride_.start, mean_, total_);
     // The inverse rounds as the forward pass does, so a value which that gave always has a root.
     const auto goes_on =
         args.result == Result::kInverse ? height(next_total_) < goal_ : stride_.end <= goal_;
-    const auto arrived = stride_.is_line() | (stride_.is_panel() & (goes_on == 0));
+    const auto arrived = stops(goes_on);
     total_ = arrived ? total_ : next_total_;
     left_ = arrived ? left_ : right_;
     stride_.advance(arrived);
+    return arrived;
+  }
+
+  // A step that reads no integrand, and so cannot know where an inverse arrives before the line.
+  OC_INLINE bool look_ahead(const MonotonicArgs& args) {
+    const bool arrived = stops(args.result == Result::kInverse || stride_.end <= goal_);
+    stride_.advance(false);
     return arrived;
   }
 
@@ -110,6 +123,11 @@ class ForwardWalk : public Nodes<T> {
   }
 
  private:
+  template <class Mask>
+  OC_INLINE auto stops(Mask goes_on) const {
+    return stride_.is_line() | (stride_.is_panel() & (goes_on == 0));
+  }
+
   OC_INLINE T solve(Crossing<T> crossing) const {
     if (goal_ == base_) return 0;
     const T rounding = kEpsilon<T> * (magnitude(goal_) + magnitude(base_));

@@ -1,6 +1,7 @@
 // Quadrature of a small network. Each lane holds one integral, and takes its nodes in turn.
 #include "core/entry.h"
 #include "cpu/integrand.h"
+#include "cpu/sweep.h"
 
 namespace oc::OC_TARGET {
 namespace {
@@ -80,6 +81,7 @@ class Worker : public Network<T, Activation> {
 };
 
 size_t run(const IntegralArgs& args, const Launch& launch) {
+  if (should_sweep(args, args.nodes)) return run_sweep(args, launch);
   return run_network<Worker>(args, launch, args.nodes);
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/entry.h"
 #include "cpu/integrand.h"
+#include "cpu/sweep.h"
 
 namespace oc::OC_TARGET {
 namespace {
@@ -131,6 +132,7 @@ class Worker : public Network<T, Activation> {
 };
 
 size_t run(const MonotonicArgs& args, const Launch& launch) {
+  if (should_sweep(args, args.usual_nodes())) return run_sweep(args, launch);
   // An element at 1 takes two nodes for each of `density` panels.
   return run_network<Worker>(args, launch, 2 * args.grid.density);
 }

@@ -10,6 +10,7 @@
 
 #include "core/integrand.h"
 #include "cuda/launch.cuh"
+#include "cuda/tuning.cuh"
 
 namespace oc::cuda {
 

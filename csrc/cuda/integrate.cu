@@ -1,6 +1,7 @@
 // Quadrature of a small network. A block takes 32 integrals, and their nodes two at a time.
 #include "core/entry.h"
 #include "cuda/launch_network.cuh"
+#include "cuda/sweep.cuh"
 
 namespace oc::cuda {
 namespace {
@@ -81,6 +82,7 @@ struct Passes {
 };
 
 size_t run(const IntegralArgs& args, const Launch& launch) {
+  if (should_sweep(args, args.nodes)) return run_sweep(args, launch);
   return run_network<Passes>(args, launch);
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/entry.h"
 #include "cuda/launch_network.cuh"
+#include "cuda/sweep.cuh"
 
 namespace oc::cuda {
 namespace {
@@ -56,6 +57,7 @@ struct Passes {
 };
 
 size_t run(const MonotonicArgs& args, const Launch& launch) {
+  if (should_sweep(args, args.usual_nodes())) return run_sweep(args, launch);
   return run_network<Passes>(args, launch);
 }
 

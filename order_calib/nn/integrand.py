@@ -20,7 +20,7 @@ class Integrand(Fusable):
     trailing axis than `t`.
 
     Args:
-        hidden: The widths of the hidden layers. One or two layers up to 64 wide are fused.
+        hidden: The widths of the hidden layers. One or two up to 128 wide (tanh: 64) are fused.
         context_features: The size of the context's last axis.
         activation: "relu", or "tanh" for a smooth integrand.
 
@@ -72,7 +72,7 @@ class Integrand(Fusable):
 
     def _is_as_built(self) -> bool:
         """Whether the kernels compute what a call would: nothing is swapped or hooked."""
-        if not 1 <= len(self.hidden) <= 2 or max(self.hidden) > MAX_HIDDEN_WIDTH:
+        if not 1 <= len(self.hidden) <= 2 or max(self.hidden) > MAX_HIDDEN_WIDTH[self.activation]:
             return False
         kinds: list[Any] = [Dense, _ACTIVATIONS[self.activation]] * len(self.hidden) + [Dense]
         layers: list[Any] = list(self.net)

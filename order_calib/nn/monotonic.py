@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
@@ -7,6 +9,8 @@ from order_calib.nn.integrand import Integrand
 from order_calib.nn.layers import Hidden, mlp
 from order_calib.ops.monotonic import monotonic
 from order_calib.reference.monotonic import Result
+
+_FLOOR = 0.01
 
 
 class Monotonic(nn.Module):
@@ -18,7 +22,7 @@ class Monotonic(nn.Module):
     decreases, in floating point and whatever the weights. Past about ±16,384 it is a line.
 
     Args:
-        hidden: The widths of the hidden layers. One or two layers up to 64 wide are fused.
+        hidden: The widths of the hidden layers. One or two up to 128 wide (tanh: 64) are fused.
         context_features: The size of the context's last axis.
         steps: The density of the nodes. About `0.4 * steps` lie in each of [0, 1], [1, 2], [2, 4]
             and so on.
@@ -29,6 +33,8 @@ class Monotonic(nn.Module):
     >>> torch.allclose(f.inverse(f(x)), x, atol=1e-4)
     True
     """
+
+    floor: Tensor
 
     def __init__(
         self,
@@ -46,6 +52,18 @@ class Monotonic(nn.Module):
             self.net = mlp(context_features, self.integrand.hidden, 2)
         else:
             self.offset_and_log_scale = nn.Parameter(torch.zeros(2))
+        self.register_buffer("floor", torch.tensor(_FLOOR))
+
+    # UMNN's weights and those of version 0.1 were trained with no floor.
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        if (weight := state.get(f"{prefix}integrand.net.0.weight")) is not None:
+            state.setdefault(f"{prefix}floor", weight.new_zeros(()))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "floor"):
+            self.register_buffer("floor", next(self.parameters()).new_zeros(()))
 
     @property
     def hidden(self) -> tuple[int, ...]:
@@ -104,7 +122,7 @@ class Monotonic(nn.Module):
                 affine = affine.expand(*context.shape[:-1], 2)
         else:
             affine = self.net(context)
-        return monotonic(self.integrand, result, self.steps, x, affine, context)
+        return monotonic(self.integrand, result, self.steps, x, affine, self.floor.to(x), context)
 
 
 class MonotonicTransform(Transform):

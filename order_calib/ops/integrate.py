@@ -38,12 +38,12 @@ def integrate(
     """Integrates an elementwise function between each pair of limits, by Clenshaw-Curtis.
 
     The gradients for the limits follow Leibniz's rule. The backward pass evaluates the integrand
-    again, so memory does not grow with `steps`, and the integrand must not change in between.
+    again, so memory does not grow with `steps`, and raises if its values have changed.
 
     Args:
         integrand: Called as `g(t)` or `g(t, context)`, where `t` has one more leading axis than the
-            limits. An `oc.nn.Integrand` with one or two hidden layers up to 64 wide runs in one
-            kernel. Anything else runs in chunks of PyTorch, with gradients for all that it uses.
+            limits. An `oc.nn.Integrand` of the sizes that it names runs in one kernel. Anything
+            else runs in chunks of PyTorch, with gradients for all that it uses.
         upper: The upper limits. Half types give a float32 result.
         lower: The lower limits, which broadcast with `upper`.
         context: Features for each integral, along one more trailing axis.

@@ -22,20 +22,23 @@ def monotonic(
     steps: int,
     x: Tensor,
     affine: Tensor,
+    floor: Tensor,
     context: Tensor | None,
 ) -> Tensor:
     """The twin of `reference.monotonic.monotonic`, for arguments that have been checked."""
     rows = None if context is None else equal_rows(context).expand(x.shape)
     packed = integrand.pack(x, context) if isinstance(integrand, Fusable) else None
     if packed is None:
-        return reference.monotonic(integrand, result, steps, x, affine, context, rows)
-    inputs: Sequence[Any] = x, affine, packed.parameters, packed.shift, rows
+        return reference.monotonic(integrand, result, steps, x, affine, floor, context, rows)
+    inputs: Sequence[Any] = x, affine, packed.parameters, packed.shift, rows, floor
     return dispatch(MONOTONIC, inputs, (result, steps, *packed.options))[0]
 
 
 class Monotonic(Op):
     name = "monotonic"
-    input_schema = "Tensor x, Tensor affine, Tensor parameters, Tensor? shift, Tensor? rows"
+    input_schema = (
+        "Tensor x, Tensor affine, Tensor parameters, Tensor? shift, Tensor? rows, Tensor floor"
+    )
     option_schema = "str result, int steps, bool tanh, int first_width, int second_width"
 
     def forward(
@@ -56,7 +59,7 @@ class Monotonic(Op):
         wanted: Sequence[bool],
     ) -> Gradients:
         *inputs, crossings = saved
-        x, affine, parameters, shift, _ = inputs
+        x, affine, parameters, shift, *_ = inputs
         results: dict[str, Any] = {
             "grad_x": fresh(x),
             "grad_affine": x.new_empty((*x.shape, 2)) if wanted[1] else None,
@@ -65,25 +68,21 @@ class Monotonic(Op):
         }
         _launch(backend, inputs, options, grad=grad.contiguous(), crossings=crossings, **results)
         for_x, for_affine, for_parameters, for_shift = results.values()
-        return (
-            for_x,
-            for_affine.sum_to_size(affine.shape) if wanted[1] else None,
-            for_parameters,
-            for_shift.sum_to_size(shift.shape) if wanted[3] else None,
-            None,
-        )
+        for_affine = for_affine.sum_to_size(affine.shape) if wanted[1] else None
+        for_shift = for_shift.sum_to_size(shift.shape) if wanted[3] else None
+        return for_x, for_affine, for_parameters, for_shift, None, None
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        x, affine, parameters, shift, rows = inputs
+        x, affine, parameters, shift, rows, floor = inputs
         result, steps, *layers = options
         integrand = network.unpack(parameters, *layers)
-        return (reference.monotonic(integrand, result, steps, x, affine, shift, rows),)
+        return (reference.monotonic(integrand, result, steps, x, affine, floor, shift, rows),)
 
 
 def _launch(
     backend: Backend | None, inputs: Tensors, options: Options, **others: Tensor | None
 ) -> None:
-    x, affine, parameters, shift, rows = inputs
+    x, affine, parameters, shift, rows, floor = inputs
     if backend is None or x.numel() == 0:
         return
     result, steps, tanh, first_width, second_width = options
@@ -97,6 +96,7 @@ def _launch(
         tanh=tanh,
         x=x.contiguous(),
         affine=affine.contiguous(),
+        floor=floor,
         parameters=parameters.contiguous(),
         shift=None if shift is None else shift.contiguous(),
         rows=None if rows is None else rows.contiguous(),

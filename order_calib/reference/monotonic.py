@@ -6,7 +6,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from order_calib import torch_private
 from order_calib.reference import quadrature
 from order_calib.reference.panels import Grid, Panel, count_panels, grid_for, least, nodes, simpson
 
@@ -25,10 +24,11 @@ def monotonic(
     steps: int,
     x: Tensor,
     affine: Tensor,
+    floor: Tensor,
     context: Tensor | None = None,
     rows: Tensor | None = None,
 ) -> Tensor:
-    """`offset + scale * ∫₀ˣ integrand`, its derivative, both, or its inverse at `x`.
+    """`offset + scale * ∫₀ˣ (integrand + floor)`, its derivative, both, or its inverse at `x`.
 
     `affine` holds the offset and the scale's logarithm for each context. It and `context`
     broadcast to `x` but for their last axis. `rows` is `equal_rows`, in the shape of `x`.
@@ -44,7 +44,7 @@ def monotonic(
 
     is_negative = x < (offset if result == "inverse" else 0)
     side = 1 - 2 * is_negative.to(x.dtype)
-    table = _Table(integrand, grid_for(steps), side, context, rows)
+    table = _Table(integrand, floor, grid_for(steps), side, context, rows)
     if result == "inverse":
         return (side * _invert(table, side * x, side * offset, scale)).view(shape)
 
@@ -72,7 +72,7 @@ def _invert(table: "_Table", goal: Tensor, base: Tensor, scale: Tensor) -> Tenso
         # Rounded as the forward pass rounds, so that a value that it gave always has a root.
         return scale * table.shared_total(edge) + base < goal
 
-    can_read = _can_read(goal)
+    can_read = quadrature.can_read(goal)
     table.extend(table.grid.density if can_read else table.most)
     while table.count < table.most:
         last = torch.full_like(table.own, table.count)
@@ -99,7 +99,7 @@ def _solve(panel: Panel, goal: Tensor, base: Tensor, scale: Tensor) -> Tensor:
     root = panel.solve((goal - base) / scale)
     rounding = torch.finfo(goal.dtype).eps * (goal.abs() + base.abs())
     is_flat = (scale * (panel.next_total - panel.total) < _FLAT_RISE * rounding) & ~panel.is_line
-    if not _can_read(goal) or is_flat.any():
+    if not quadrature.can_read(goal) or is_flat.any():
         near, far = panel.start, panel.start + panel.width
         for _ in range(_HALVINGS):
             middle = (near + far) / 2
@@ -112,17 +112,6 @@ def _solve(panel: Panel, goal: Tensor, base: Tensor, scale: Tensor) -> Tensor:
     return torch.where(goal == base, 0.0, root)
 
 
-def _can_read(x: Tensor) -> bool:
-    """Whether the work may depend on the values of `x`."""
-    return not (
-        quadrature.is_traced()
-        or torch_private.dispatch_modes()
-        or type(x) is not Tensor
-        or x.is_meta
-        or quadrature.is_captured(x)
-    )
-
-
 class _Table:
     """The integrand at the nodes of the first `count` panels, with a column for each curve.
 
@@ -133,12 +122,13 @@ class _Table:
     def __init__(
         self,
         integrand: quadrature.Function,
+        floor: Tensor,
         grid: Grid,
         side: Tensor,
         context: Tensor | None,
         rows: Tensor | None,
     ) -> None:
-        self.integrand, self.grid, self.context = integrand, grid, context
+        self.integrand, self.floor, self.grid, self.context = integrand, floor, grid, context
         self.nodes = nodes(grid, side)
         self.edges = self.nodes[::2]
         self.count, self.most = 0, count_panels(grid)
@@ -154,7 +144,7 @@ class _Table:
             self.shared = chosen.index_select(0, curves)
 
     def panels_up_to(self, distance: Tensor) -> int:
-        if not _can_read(distance):
+        if not quadrature.can_read(distance):
             return self.most
         farthest = distance.detach().nan_to_num(0.0).max() if distance.numel() else 0
         return int((self.edges[:-1] <= farthest).sum())
@@ -165,7 +155,7 @@ class _Table:
         self.parts.extend(
             quadrature.in_chunks(_evaluate, self.integrand, new, self.sides, self.context)
         )
-        self.count, values = count, torch.cat(self.parts)
+        self.count, values = count, torch.cat(self.parts) + self.floor
         self.at_edges = values[::2]
         self.means = simpson(values[:-1:2], values[1::2], values[2::2])
         widths = self.edges[1 : count + 1] - self.edges[:count]

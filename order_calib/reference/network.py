@@ -7,7 +7,7 @@ from torch.nn import functional
 from order_calib.precision import without_autocast
 from order_calib.reference.quadrature import Function
 
-MAX_HIDDEN_WIDTH = 64
+MAX_HIDDEN_WIDTH = {"relu": 128, "tanh": 64}
 
 
 def positive(z: Tensor) -> Tensor:

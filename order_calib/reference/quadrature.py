@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from order_calib import checks, torch_private
 
@@ -104,9 +104,37 @@ def in_chunks(
     for part in nodes.split(max(1, _CHUNK // max(1, like.numel()))):
         run = functools.partial(function, integrand, part)
         if recompute:
-            yield checkpoint(run, like, *rest, use_reentrant=False, preserve_rng_state=keep_state)
-        else:
-            yield run(like, *rest)
+            run = functools.partial(
+                checkpoint, _repeating(run), use_reentrant=False, preserve_rng_state=keep_state
+            )
+        with set_checkpoint_early_stop(False):
+            result = run(like, *rest)
+        yield result
+
+
+def _repeating(run: Function) -> Function:
+    """`run`, which must give the same bits at every call. Only their checksum is kept."""
+    checksums = []
+
+    def call(*args: Tensor | None) -> Tensor:
+        result = run(*args)
+        if can_read(result):
+            checksums.append(result.detach().flatten().view(torch.int16).cumsum(0).sum())
+            if len(checksums) > 1 and checksums.pop() != checksums[0]:
+                raise RuntimeError(
+                    "The integrand gave other values in the backward pass than in the forward pass, "
+                    "so its gradient would be wrong. Keep what it reads unchanged until then, and "
+                    "bind a loop's variable, as in `lambda t, k=k: g(t) * k`."
+                )
+        return result
+
+    return call
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether the work may depend on the values of `x`."""
+    is_plain = type(x) is Tensor and not x.is_meta
+    return is_plain and not (is_traced() or torch_private.dispatch_modes() or is_captured(x))
 
 
 def is_captured(x: Tensor) -> bool:
