@@ -148,7 +148,7 @@ class Sweep {
       Pair grad{};
       OC_UNROLL
       for (int warp = 0; warp < kWarps; ++warp) {
-        Pair& part = buffers_.grad_first[warp * at_.first + j];
+        Pair& part = buffers_.grad_first[j * kWarps + warp];
         grad.plain += part.plain, grad.timed += part.timed;
         part = {};
       }
@@ -191,11 +191,11 @@ class Sweep {
   }
 
   OC_DEVICE Own<T> read(int row) const {
-    return *reinterpret_cast<const Own<T>*>(parameters_ + unit_ + row);
+    return *reinterpret_cast<const Own<T>*>(parameters_ + (unit_ + row));
   }
 
   OC_DEVICE Own<double>& sums_at(int row) const {
-    return *reinterpret_cast<Own<double>*>(sums_ + unit_ + row);
+    return *reinterpret_cast<Own<double>*>(sums_ + (unit_ + row));
   }
 
   // Where a first unit's outgoing weights start.
@@ -327,7 +327,7 @@ class Sweep {
     const bool odd = threadIdx.x % 2;
     const T sent = __shfl_xor_sync(kAllLanes, odd ? grad.plain : grad.timed, 1);
     const T total = add_lanes((odd ? grad.timed : grad.plain) + sent, 2);
-    T* const own = &buffers_.grad_first[threadIdx.x / kWarp * at_.first + unit].plain;
+    T* const own = &buffers_.grad_first[unit * kWarps + threadIdx.x / kWarp % kWarps].plain;
     if (threadIdx.x % kWarp < 2) own[odd] += total;
   }
 
@@ -392,7 +392,7 @@ class Sweep {
   const T* const parameters_;
   double* const sums_;      // the block's part of the parameters' gradient
   const bool holds_units_;  // or else it repeats the first thread's, and gives them no last weight
-  const int unit_;
+  const unsigned unit_;
   const T cut_;  // the second layer's activation is greater(cut_, input)
   const Own<T> bias_, last_;
   Pair at_start_[kUnits], at_end_[kUnits];

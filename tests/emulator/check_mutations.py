@@ -24,6 +24,7 @@ MUTATIONS = [
     without_barrier("top.cu", "nobody still reads them", "test_head.py"),
     without_barrier("group.cuh", "the next scan overwrites the totals", "test_values.py"),
     without_barrier("integrand.cuh", "the next evaluation overwrites", "test_integrate.py"),
+    without_barrier("sweep.cu", "every warp has given", "test_sweep.py"),
     without_barrier("lookup.cu", "the terms are staged", "test_lookup.py"),
     without_barrier("tail.cu", "the head's heights go on top", "test_head.py", WRONG),
     ("sort.cuh", "group.barrier();  // nobody", "//", "test_sort.py", RACE),

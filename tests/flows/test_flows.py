@@ -27,6 +27,26 @@ def test_a_density_integrates_to_one_and_describes_its_samples(features):
     )
 
 
+def test_a_flow_on_a_skewed_target_has_all_its_mass():
+    torch.manual_seed(2)
+    f = oc.nn.Monotonic((32, 32))
+    flow = TransformedDistribution(Normal(0.0, 1.0), f.transform().inv)
+    optimizer = torch.optim.Adam(f.parameters(), 0.01)
+    for _ in range(300):
+        optimizer.zero_grad()
+        flow.log_prob(torch.empty(256).exponential_() - 1).mean().neg().backward()
+        optimizer.step()
+    f.requires_grad_(False)
+    # One normal draw in five million is further out.
+    noise = torch.tensor([-5.2, 5.2])
+    assert f.inverse(noise).abs().max() < 1000
+    x = torch.linspace(-7.6, 7.6, 100_001).sinh()
+    mass = torch.trapezoid(flow.log_prob(x).exp().double(), x.double())
+    assert mass.item() == pytest.approx(1, abs=1e-4)
+    f.floor.zero_()
+    assert f.inverse(noise).isnan().any()
+
+
 def test_a_transform_has_its_contexts_shape_and_passes_gradients_to_it():
     f, context = oc.nn.Monotonic(4, context_features=2), torch.randn(3, 2, requires_grad=True)
     transform = f.transform(context)
@@ -63,7 +83,7 @@ def test_opcheck(native, result):
         torch.rand(s, requires_grad=True) for s in (4, (4, 2), 10, (4, 3))
     )
     rows = ops.equal_rows(shift.detach())[0]
-    arguments = x, affine, parameters, shift, rows, result, 8, False, 3, 0
+    arguments = x, affine, parameters, shift, rows, torch.tensor(0.01), result, 8, False, 3, 0
     for op, given in [(ops.monotonic, arguments), (ops.equal_rows, (shift.detach(),))]:
         assert set(torch.library.opcheck(op, given).values()) == {"SUCCESS"}
 

@@ -41,8 +41,9 @@ def tripled(hidden, features=0, **options):
 
 
 def constant(z):
-    """A network whose integrand is `elu(z) + 1` everywhere."""
+    """A network whose integrand is `elu(z) + 1` everywhere, with no floor."""
     f = oc.nn.Monotonic(4)
+    f.floor.zero_()
     f.integrand.net[-1].weight.data.zero_()
     f.integrand.net[-1].bias.data.fill_(z)
     return f
@@ -57,6 +58,7 @@ def _trained(features):
     with torch.device("cpu"), backends.use(backends.available()[0]):
         torch.manual_seed(0)
         f, x = oc.nn.Monotonic((16, 16), context_features=features), torch.linspace(-5, 5, 256)
+        f.floor.zero_()
         context = torch.randn(256, features) / 10 if features else None
         optimizer = torch.optim.Adam(f.parameters(), 0.01)
         for _ in range(800):
@@ -69,7 +71,7 @@ def _trained(features):
 
 
 def trained(features=0):
-    """Fitted to a curve with long flat parts, which moving nodes learn by falling."""
+    """Fitted to a curve with long flat parts, which moving nodes learn by falling. No floor."""
     return copy.deepcopy(_trained(features)).to(torch.empty(0).device)
 
 
@@ -106,7 +108,13 @@ def test_a_trained_network_never_falls(backend, features, dtype):
 @pytest.mark.parametrize("features", [0, 3])
 @pytest.mark.parametrize(
     ("hidden", "options"),
-    [((9, 7), {}), ((8,), {"steps": 1}), ((5, 5), {"activation": "tanh"}), ((7, 7, 7), {})],
+    [
+        ((9, 7), {}),
+        ((8,), {"steps": 1}),
+        ((5, 5), {"activation": "tanh"}),
+        ((7, 7, 7), {}),
+        ((33, 40), {}),
+    ],
     ids=str,
 )
 def test_a_network_with_tripled_weights_never_falls(backend, hidden, options, features, dtype):
@@ -154,7 +162,7 @@ def test_more_steps_come_closer_to_the_integral(backend, steps, tolerance):
     f = oc.nn.Monotonic((8, 8), steps=steps, activation="tanh").double()
     f.integrand.net[-1].bias.data.fill_(-1)  # away from the bend of elu
     x = torch.linspace(-3.01, 3.01, 30, dtype=torch.float64)
-    exact = oc.reference.integrate(f.integrand, x, steps=100)
+    exact = oc.reference.integrate(f.integrand, x, steps=100) + f.floor * x
     torch.testing.assert_close(f(x), exact, atol=tolerance, rtol=0)
 
 
@@ -308,6 +316,15 @@ def test_the_inverse_is_nan_where_there_is_none(backend):
     x[3].backward()
     assert y.grad[:3].tolist() == [0, 0, 0]
     assert all(p.grad.isfinite().all() for p in f.parameters())
+
+
+@pytest.mark.parametrize("hidden", [(4,), (33, 40)], ids=str)
+def test_a_new_module_has_a_root_where_its_integrand_has_faded(backend, hidden):
+    f, y = oc.nn.Monotonic(hidden), torch.tensor([-1e6, -5, 0.3, 5, 1e6])
+    f.integrand.net[-1].weight.data.zero_()
+    f.integrand.net[-1].bias.data.fill_(-200)
+    torch.testing.assert_close(f.inverse(y), 100 * y, rtol=1e-5, atol=0)
+    torch.testing.assert_close(f.derivative(y), torch.full_like(y, 0.01))
 
 
 def test_a_round_trip_does_not_depend_on_the_parameters(backend):

@@ -61,21 +61,23 @@ def main(folder):
             run("lookup", **table, **make(kind, out=count))
             run("lookup", **table, **grad, **make(kind, out=count, grad_table=12))
 
-        for tanh in (False, True):
-            network = {"count": 100, "nodes": 3, "first_width": 4, "second_width": 4, "tanh": tanh}
-            network |= make(kind, rule=6, upper=100, lower=100, parameters=33)
+        for tanh, width, nodes in [(False, 4, 3), (True, 4, 3), (False, 40, 40)]:
+            size = width * (width + 4) + 1
+            network = {"count": 100, "first_width": width, "second_width": width, "tanh": tanh}
+            network |= make(kind, rule=2 * nodes, upper=100, lower=100, parameters=size)
+            network["nodes"] = nodes
             run("integrate", **network, **make(kind, out=100))
-            results = make(kind, grad=100, grad_upper=100, grad_lower=100, grad_parameters=33)
+            results = make(kind, grad=100, grad_upper=100, grad_lower=100, grad_parameters=size)
             run("integrate", **network, **results)
 
             walk = {
                 name: network[name] for name in network.keys() - {"nodes", "rule", "upper", "lower"}
             }
-            walk |= {"density": 2, "panel_width": 0.5, "last_edge": 4.0}
-            walk |= make(kind, x=100, affine=2, crossings=800)
+            walk |= {"density": 8, "panel_width": 0.125, "last_edge": 4.0}
+            walk |= make(kind, x=100, affine=2, floor=1, crossings=800)
             for result in ("both", "inverse"):
                 run("monotonic", result=result, **walk, **make(kind, out=200))
-                results = make(kind, grad=200, grad_x=100, grad_affine=200, grad_parameters=33)
+                results = make(kind, grad=200, grad_x=100, grad_affine=200, grad_parameters=size)
                 run("monotonic", result=result, **walk, **results)
         run("equal_rows", count=50, width=2, **make(kind, x=100), **make("q", first=50))
     print(*backends, hashlib.sha256(b"".join(tensors)).hexdigest())

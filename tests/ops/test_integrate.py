@@ -175,6 +175,34 @@ def test_a_changed_integrand_is_called(backend):
     torch.testing.assert_close(oc.integrate(g, x), oc.reference.integrate(g, x))
 
 
+@pytest.mark.parametrize("factors", [(2, 3), (1, -1), (1, 1 + 1e-6)], ids=str)
+def test_a_loops_variable_must_be_bound(factors):
+    a, x = torch.tensor(1.5, requires_grad=True), torch.tensor([-2.0, 2.0])
+    late, bound = [], []
+    for k in factors:
+        late.append(oc.integrate(lambda t: (a * t).cos() * k, x))  # noqa: B023
+        bound.append(oc.integrate(lambda t, k=k: (a * t).cos() * k, x))
+    with pytest.raises(RuntimeError, match=r"other values in the backward pass.*k=k"):
+        late[0][1].backward()
+    (expected,) = torch.autograd.grad((2 * a).sin() / a * factors[0], a)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(bound[0][1], a, retain_graph=True)[0], expected)
+
+
+def test_a_step_between_the_passes_is_refused():
+    f = oc.nn.Monotonic((4, 4, 4))
+    y = f(torch.randn(5))
+    f.integrand.net[-1].bias.data += 1
+    with pytest.raises(RuntimeError, match="other values in the backward pass"):
+        y.sum().backward()
+
+
+def test_dropout_and_nan_are_no_change():
+    a, x = torch.ones(3, requires_grad=True), torch.tensor([1, math.nan, 2])
+    area = oc.integrate(lambda t: nn.functional.dropout(a * t), x)
+    torch.testing.assert_close(torch.autograd.grad(area.sum(), a)[0], area, equal_nan=True)
+
+
 @pytest.mark.parametrize("hidden", [(8, 8), (8, 8, 8)], ids=str)
 def test_what_backward_keeps_does_not_grow_with_steps(backend, hidden):
     def kept(steps):

@@ -15,4 +15,4 @@ def integration(hidden: int, budget: float) -> Case:
     return Case(f"integrate-{hidden}", INTEGRALS * NODES, budget, call)
 
 
-CASES = [integration(10, 0.65), integration(50, 10)]
+CASES = [integration(10, 0.65), integration(50, 3), integration(100, 10)]

@@ -16,4 +16,4 @@ def monotonic(hidden: int, budget: float) -> Case:
     return Case(f"monotonic-{hidden}", ELEMENTS, budget, call)
 
 
-CASES = [monotonic(10, 32), monotonic(50, 480)]
+CASES = [monotonic(10, 32), monotonic(50, 150)]
