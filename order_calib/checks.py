@@ -157,29 +157,38 @@ def check_not_a_column(name: str, x: Tensor, context: Tensor) -> None:
         )
 
 
+def check_context(context: Tensor) -> None:
+    check_floats("context", context)
+    if context.ndim == 0:
+        raise ValueError("context needs a last axis of features, and it has no axes.")
+
+
 def prepare_limits(
     upper: Tensor | float, lower: Tensor | float, context: Tensor | None, steps: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Checks an integral's arguments, and returns them with one shape, type and device."""
     check_count("steps", steps, 1, MAX_STEPS)
-    named = {"upper": upper, "lower": lower, "context": context}
-    tensors = {}
-    for name, value in named.items():
-        is_number = isinstance(value, (int, float)) and name != "context"
-        if not is_number and (value is not None or name != "context"):
-            check_floats(name, value)  # type: ignore[arg-type]
-        if isinstance(value, Tensor):
-            tensors[name] = value
+    (upper, lower), context = prepare_inputs({"upper": upper, "lower": lower}, context)
+    return upper, lower, None if context is None else context.expand(*upper.shape, -1)
+
+
+def prepare_inputs(
+    inputs: dict[str, Any], context: Tensor | None
+) -> tuple[list[Tensor], Tensor | None]:
+    """Gives all one type, and the inputs the result's shape. Each context stays one row."""
+    tensors = {name: t for name, t in inputs.items() if not isinstance(t, (int, float))}
+    for name, value in tensors.items():
+        check_floats(name, value)
+    if context is not None:
+        check_context(context)
+        for name, value in tensors.items():
+            check_not_a_column(name, value, context)
+        tensors["context"] = context
     if not tensors:
-        raise TypeError("upper or lower must be a torch.Tensor. Convert one with torch.as_tensor.")
+        raise TypeError(f"{' or '.join(inputs)} must be a torch.Tensor. Use torch.as_tensor.")
     first_name, first = next(iter(tensors.items()))
     for name, value in tensors.items():
         check_same_device(name, value, first_name, first)
-    if context is not None and context.ndim == 0:
-        raise ValueError("context needs a last axis of features, and it has no axes.")
-    for name, value in tensors.items():
-        if context is not None and name != "context":
-            check_not_a_column(name, value, context)
 
     shapes = [t.shape[:-1] if name == "context" else t.shape for name, t in tensors.items()]
     try:
@@ -189,18 +198,13 @@ def prepare_limits(
     except RuntimeError:
         received = " and ".join(f"{name} is {tuple(t.shape)}" for name, t in tensors.items())
         raise ValueError(
-            "The limits must broadcast with each other, and with context less its last axis: "
-            f"{received}."
+            f"The inputs must broadcast, leaving out the last axis of any context: {received}."
         ) from None
     is_double = any(t.dtype == torch.float64 for t in tensors.values())
     dtype = torch.float64 if is_double else torch.float32
 
     def limit(value: Any) -> Tensor:
         tensor = value if isinstance(value, Tensor) else first.new_full((), value, dtype=dtype)
-        return tensor.to(dtype).expand(shape)
+        return tensor.to(dtype) if tensor.shape == shape else tensor.to(dtype).expand(shape)
 
-    return (
-        limit(upper),
-        limit(lower),
-        None if context is None else context.to(dtype).expand(*shape, -1),
-    )
+    return [limit(t) for t in inputs.values()], None if context is None else context.to(dtype)

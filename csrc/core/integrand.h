@@ -1,4 +1,5 @@
-// The positive network that the integration kernels evaluate, with one or two hidden layers.
+// The positive network that the integration kernels evaluate, with one or two hidden layers, or on
+// the CPU three.
 #pragma once
 
 #include "core/activation.h"
@@ -9,7 +10,7 @@ namespace oc {
 // there. `shift`, if there, holds rows of additions to the first layer's bias.
 struct NetworkArgs {
   int64_t count;
-  int first_width, second_width;  // the second is 0 if there is one hidden layer
+  int first_width, second_width, third_width;  // 0 for a layer that is not there
   bool tanh;
   Array parameters, shift, grad, grad_parameters, grad_shift;
 
@@ -22,29 +23,35 @@ struct NetworkArgs {
 struct IntegralArgs : NetworkArgs {
   int nodes;
   Array rule, upper, lower, out, grad_upper, grad_lower;
-  OC_FIELDS(count, first_width, second_width, tanh, parameters, shift, grad, grad_parameters,
-            grad_shift, nodes, rule, upper, lower, out, grad_upper, grad_lower)
+  OC_FIELDS(count, first_width, second_width, third_width, tanh, parameters, shift, grad,
+            grad_parameters, grad_shift, nodes, rule, upper, lower, out, grad_upper, grad_lower)
 };
 
 // Where each layer starts in the flat vector of parameters: a weight, then a bias, layer by layer.
-// The middle weight has a row for each unit of the second layer.
+// The middle weight has a row for each unit of the second layer, and the third weight likewise.
 struct Layers {
   OC_INLINE explicit Layers(const NetworkArgs& args)
-      : Layers(args.first_width, args.second_width) {}
+      : Layers(args.first_width, args.second_width, args.third_width) {}
 
-  OC_INLINE Layers(int first_width, int second_width)
+  OC_INLINE Layers(int first_width, int second_width, int third_width = 0)
       : first(first_width),
         second(second_width),
-        last(second ? second : first),
+        third(third_width),
+        last(third    ? third
+             : second ? second
+                      : first),
         first_bias(first),
         middle_weight(2 * first),
         middle_bias(middle_weight + first * second),
-        last_weight(middle_bias + second),
+        third_weight(middle_bias + second),
+        third_bias(third_weight + second * third),
+        last_weight(third_bias + third),
         last_bias(last_weight + last),
         count(last_bias + 1) {}
 
-  int first, second, last;  // widths
-  int first_bias, middle_weight, middle_bias, last_weight, last_bias, count;
+  int first, second, third, last;  // widths
+  int first_bias, middle_weight, middle_bias, third_weight, third_bias;
+  int last_weight, last_bias, count;
 };
 
 // Each activation gives its derivative from its value, so only values are kept.

@@ -22,9 +22,9 @@ struct MonotonicArgs : NetworkArgs {
   Result result;
   Grid grid;
   Array x, affine, floor, rows, crossings, out, grad_x, grad_affine;
-  OC_FIELDS(count, first_width, second_width, tanh, parameters, shift, grad, grad_parameters,
-            grad_shift, result, grid.density, grid.panel_width, grid.last_edge, x, affine, floor,
-            rows, crossings, out, grad_x, grad_affine)
+  OC_FIELDS(count, first_width, second_width, third_width, tanh, parameters, shift, grad,
+            grad_parameters, grad_shift, result, grid.density, grid.panel_width, grid.last_edge, x,
+            affine, floor, rows, crossings, out, grad_x, grad_affine)
 
   // About how many nodes an element at 2 takes, which is what a kernel's design goes by. An inverse
   // must get the design of the value, so that it rounds as that does.

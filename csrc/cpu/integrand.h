@@ -29,9 +29,11 @@ class Network {
         at_(args),
         parameters_(args.parameters.as<T>()),
         middle_{parameters_ + at_.middle_weight, at_.second, at_.first, at_.first, 1},
+        third_{parameters_ + at_.third_weight, at_.third, at_.second, at_.second, 1},
         bias_(arena.take<B>(at_.first)),
         first_(arena.take<B>(at_.first)),
-        last_(at_.second ? arena.take<B>(at_.second) : first_) {
+        second_(at_.second ? arena.take<B>(at_.second) : first_),
+        last_(at_.third ? arena.take<B>(at_.third) : second_) {
     if (!args.grad.data) return;
     grad_bias_ = arena.take<B>(at_.first);
     lane_sums_ = arena.take<V>(at_.count);
@@ -77,10 +79,8 @@ class Network {
       const T w = p[i];
       each([&](int v) { first[i].v[v] = Activation::value(bias[i].v[v] + points.v[v] * w); });
     }
-    multiply(middle_, first, [&](int j, const B& sum) __attribute__((always_inline)) {
-      const T b = p[at.middle_bias + j];
-      each([&](int v) { last[j].v[v] = Activation::value(sum.v[v] + b); });
-    });
+    fill_layer(second_, middle_, p + at.middle_bias, first);
+    if (at.third) fill_layer(last, third_, p + at.third_bias, second_);
     B z;
     each([&](int v) { z.v[v] = splat<V>(p[at.last_bias]); });
     for (int j = 0; j < at.last; ++j) {
@@ -128,15 +128,16 @@ class Network {
         enter_first(j, into);
         continue;
       }
-      // The second layer's values are replaced by the gradient before its activation.
+      // A later layer's values are replaced by the gradient before its activation.
       each([&](int v) { for_bias += last[j].v[v] = Activation::backward(value.v[v], into.v[v]); });
-      sums[at.middle_bias + j] += for_bias;
+      sums[(at.third ? at.third_bias : at.middle_bias) + j] += for_bias;
     }
     if (!at.second) return g.value;
+    if (at.third) propagate_third();
     if (args_.grad_parameters.data) {
-      add_outer_product(last, at.second, first, at.first, sums + at.middle_weight);
+      add_outer_product(second_, at.second, first, at.first, sums + at.middle_weight);
     }
-    multiply(middle_.transposed(), last, enter_first);
+    multiply(middle_.transposed(), second_, enter_first);
     return g.value;
   }
 
@@ -157,11 +158,32 @@ class Network {
   }
 
  private:
+  static OC_INLINE void fill_layer(B* layer, Matrix<T> weight, const T* bias, const B* before) {
+    multiply(weight, before, [&](int j, const B& sum) OC_INLINED {
+      const T b = bias[j];
+      each([&](int v) { layer[j].v[v] = Activation::value(sum.v[v] + b); });
+    });
+  }
+
+  // Turns the gradient before the third layer's activation into that before the second's.
+  OC_OUTLINE void propagate_third() const {
+    B* const second = second_;
+    V* const for_bias = lane_sums_ + at_.middle_bias;
+    if (args_.grad_parameters.data) {
+      add_outer_product(last_, at_.third, second, at_.second, lane_sums_ + at_.third_weight);
+    }
+    multiply(third_.transposed(), last_, [&](int j, const B& into) OC_INLINED {
+      V sum = for_bias[j];
+      each([&](int v) { sum += second[j].v[v] = Activation::backward(second[j].v[v], into.v[v]); });
+      for_bias[j] = sum;
+    });
+  }
+
   const NetworkArgs& args_;
   Layers at_;
   const T* parameters_;
-  Matrix<T> middle_;
-  B *bias_, *first_, *last_, *grad_bias_ = nullptr;
+  Matrix<T> middle_, third_;
+  B *bias_, *first_, *second_, *last_, *grad_bias_ = nullptr;
   V* lane_sums_ = nullptr;  // the parameters' gradient since widen_sums
   double* sums_ = nullptr;  // and before
 };

@@ -52,6 +52,9 @@ size_t launch_network(const Args& args, const Launch& launch) {
 
 template <template <class> class Kernels, class Args>
 size_t run_network(const Args& args, const Launch& launch) {
+  if (args.third_width || greater(args.first_width, args.second_width) > kMaxHiddenWidth) {
+    throw std::invalid_argument("order_calib: CUDA has no kernel for a network of this size");
+  }
   return with_network_types(args, [&](auto number, auto activation) {
     using T = decltype(number);
     using Activation = decltype(activation);

@@ -10,7 +10,7 @@ namespace oc::cuda {
 inline bool should_sweep(const NetworkArgs& args, int nodes) {
   const int products = lesser(nodes, kRunNodes) * args.first_width * args.second_width;
   const bool is_wide = greater(args.first_width, args.second_width) > kMaxHiddenWidth;
-  return !args.tanh && (is_wide || products >= kLeastSweptProducts);
+  return !args.tanh && !args.third_width && (is_wide || products >= kLeastSweptProducts);
 }
 
 size_t run_sweep(const IntegralArgs& args, const Launch& launch);

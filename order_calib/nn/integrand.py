@@ -8,7 +8,7 @@ from order_calib import checks, torch_private
 from order_calib.nn.layers import MAX_WIDTH, Dense, Hidden, hidden_widths, mlp
 from order_calib.ops.integrate import Fusable, Packed
 from order_calib.precision import without_autocast
-from order_calib.reference.network import MAX_HIDDEN_WIDTH, positive
+from order_calib.reference.network import fits_kernels, positive
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
 
@@ -20,7 +20,8 @@ class Integrand(Fusable):
     trailing axis than `t`.
 
     Args:
-        hidden: The widths of the hidden layers. One or two up to 128 wide (tanh: 64) are fused.
+        hidden: The widths of the hidden layers. Up to three of up to 128 units are fused on a CPU.
+            CUDA takes two, and with tanh 64 units.
         context_features: The size of the context's last axis.
         activation: "relu", or "tanh" for a smooth integrand.
 
@@ -56,7 +57,7 @@ class Integrand(Fusable):
             )
 
     def pack(self, upper: Tensor, context: Tensor | None) -> Packed | None:
-        if not self._is_as_built():
+        if not fits_kernels(self.hidden, self.activation, upper) or not self._is_as_built():
             return None
         self.check_context(context)
         layers = [layer for layer in self.net if isinstance(layer, Dense)]
@@ -67,13 +68,10 @@ class Integrand(Fusable):
             with without_autocast(upper):
                 shift = functional.linear(context, first[:, 1:])
         parameters = torch.cat([first[:, 0], *(t.flatten() for t in rest)])
-        first_width, second_width = (*self.hidden, 0)[:2]
-        return Packed(parameters, shift, (self.activation == "tanh", first_width, second_width))
+        return Packed(parameters, shift, (self.activation == "tanh", *self.hidden, 0, 0)[:4])
 
     def _is_as_built(self) -> bool:
         """Whether the kernels compute what a call would: nothing is swapped or hooked."""
-        if not 1 <= len(self.hidden) <= 2 or max(self.hidden) > MAX_HIDDEN_WIDTH[self.activation]:
-            return False
         kinds: list[Any] = [Dense, _ACTIVATIONS[self.activation]] * len(self.hidden) + [Dense]
         layers: list[Any] = list(self.net)
         return (

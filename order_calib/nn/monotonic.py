@@ -10,19 +10,21 @@ from order_calib.nn.layers import Hidden, mlp
 from order_calib.ops.monotonic import monotonic
 from order_calib.reference.monotonic import Result
 
+# Where the integrand has faded, a unit of noise moves a flow's sample by 1 / (_FLOOR * scale).
 _FLOOR = 0.01
 
 
 class Monotonic(nn.Module):
-    """The monotonic network of Wehenkel and Louppe (2019): `scale * ∫₀ˣ g + offset`.
+    """The monotonic network of Wehenkel and Louppe (2019): `scale * ∫₀ˣ (g + floor) + offset`.
 
     `g` is an `Integrand`. With a context, a second perceptron of it gives the offset and the
     scale's logarithm. Call it as `f(x)` or `f(x, context)`, where `context` has one more trailing
     axis than `x`. The integral runs over panels that do not move with `x`, so the result never
-    decreases, in floating point and whatever the weights. Past about ±16,384 it is a line.
+    decreases, in floating point and whatever the weights. Past about ±16,384 it is a line. The
+    buffer `floor` makes it reach every value. It is 0.01, or 0 in weights stored without one.
 
     Args:
-        hidden: The widths of the hidden layers. One or two up to 128 wide (tanh: 64) are fused.
+        hidden: The widths of the hidden layers. `Integrand` says which sizes are fused.
         context_features: The size of the context's last axis.
         steps: The density of the nodes. About `0.4 * steps` lie in each of [0, 1], [1, 2], [2, 4]
             and so on.
@@ -56,8 +58,9 @@ class Monotonic(nn.Module):
 
     # UMNN's weights and those of version 0.1 were trained with no floor.
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        if (weight := state.get(f"{prefix}integrand.net.0.weight")) is not None:
-            state.setdefault(f"{prefix}floor", weight.new_zeros(()))
+        weights = [prefix + name for name, _ in self.named_parameters()]
+        if all(name in state for name in weights):
+            state.setdefault(f"{prefix}floor", state[weights[0]].new_zeros(()))
         super()._load_from_state_dict(state, prefix, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -105,12 +108,12 @@ class Monotonic(nn.Module):
         torch.Size([5])
         """
         if context is not None:
-            _check_context(context)
+            checks.check_context(context)
         return MonotonicTransform(self, context, cache_size)
 
     def _run(self, result: Result, name: str, x: Tensor, context: Tensor | None) -> Tensor:
         checks.check_count("steps", self.steps, 1, checks.MAX_STEPS)
-        x, context = _prepare(name, x, context)
+        (x,), context = checks.prepare_inputs({name: x}, context)
         if isinstance(self.integrand, Integrand):
             self.integrand.check_context(context)
         if context is not None and context.shape[-1] == 0:
@@ -160,36 +163,3 @@ class MonotonicTransform(Transform):
         return torch.broadcast_shapes(shape, self.context.shape[:-1])
 
     inverse_shape = forward_shape
-
-
-def _check_context(context: Tensor) -> None:
-    checks.check_floats("context", context)
-    if context.ndim == 0:
-        raise ValueError("context needs a last axis of features, and it has no axes.")
-
-
-def _prepare(name: str, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Gives both one type, and `x` the result's shape. Each context stays one row."""
-    if context is None:
-        checks.check_floats(name, x)
-        return x.to(checks.result_type(x)), None
-    _check_context(context)
-    if isinstance(x, (int, float)):
-        x = context.new_full((), x, dtype=checks.result_type(context))
-    checks.check_floats(name, x)
-    checks.check_same_device("context", context, name, x)
-    dtype = torch.promote_types(checks.result_type(x), checks.result_type(context))
-    if x.shape != context.shape[:-1]:
-        x = x.expand(_broadcast(name, x, context))
-    return x.to(dtype), context.to(dtype)
-
-
-def _broadcast(name: str, x: Tensor, context: Tensor) -> torch.Size:
-    checks.check_not_a_column(name, x, context)
-    try:
-        return torch.broadcast_shapes(x.shape, context.shape[:-1])
-    except RuntimeError:
-        raise ValueError(
-            f"{name} must broadcast with context less its last axis: {name} is {tuple(x.shape)} "
-            f"and context is {tuple(context.shape)}."
-        ) from None

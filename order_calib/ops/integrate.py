@@ -16,7 +16,7 @@ class Packed(NamedTuple):
 
     parameters: Tensor
     shift: Tensor | None
-    options: tuple[bool, int, int]  # tanh, first_width, second_width
+    options: tuple[int, ...]  # network.OPTIONS
 
 
 class Fusable(torch.nn.Module, abc.ABC):
@@ -64,7 +64,7 @@ def integrate(
 class Integrate(Op):
     name = "integrate"
     input_schema = "Tensor upper, Tensor lower, Tensor parameters, Tensor? shift"
-    option_schema = "int steps, bool tanh, int first_width, int second_width"
+    option_schema = f"int steps, {network.OPTION_SCHEMA}"
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
@@ -104,20 +104,18 @@ def _launch(
     if backend is None or inputs[0].numel() == 0:
         return
     upper, lower, parameters, shift = inputs
-    steps, tanh, first_width, second_width = options
+    steps, *layers = options
     backend.launch(
         "integrate",
         upper.device,
         count=upper.numel(),
         nodes=steps + 1,
-        first_width=first_width,
-        second_width=second_width,
-        tanh=tanh,
         rule=quadrature.rule_for(steps, upper),
         upper=upper.contiguous(),
         lower=lower.contiguous(),
         parameters=parameters.contiguous(),
         shift=None if shift is None else shift.contiguous(),
+        **dict(zip(network.OPTIONS, layers, strict=True)),
         **others,
     )
 

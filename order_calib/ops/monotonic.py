@@ -39,7 +39,7 @@ class Monotonic(Op):
     input_schema = (
         "Tensor x, Tensor affine, Tensor parameters, Tensor? shift, Tensor? rows, Tensor floor"
     )
-    option_schema = "str result, int steps, bool tanh, int first_width, int second_width"
+    option_schema = f"str result, int steps, {network.OPTION_SCHEMA}"
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
@@ -85,15 +85,12 @@ def _launch(
     x, affine, parameters, shift, rows, floor = inputs
     if backend is None or x.numel() == 0:
         return
-    result, steps, tanh, first_width, second_width = options
+    result, steps, *layers = options
     backend.launch(
         "monotonic",
         x.device,
         count=x.numel(),
         result=result,
-        first_width=first_width,
-        second_width=second_width,
-        tanh=tanh,
         x=x.contiguous(),
         affine=affine.contiguous(),
         floor=floor,
@@ -101,6 +98,7 @@ def _launch(
         shift=None if shift is None else shift.contiguous(),
         rows=None if rows is None else rows.contiguous(),
         **panels.grid_for(steps)._asdict(),
+        **dict(zip(network.OPTIONS, layers, strict=True)),
         **others,
     )
 

@@ -7,7 +7,14 @@ from torch.nn import functional
 from order_calib.precision import without_autocast
 from order_calib.reference.quadrature import Function
 
-MAX_HIDDEN_WIDTH = {"relu": 128, "tanh": 64}
+# What follows the parameters in a call of a kernel. A layer that is not there has width 0.
+OPTIONS = "tanh", "first_width", "second_width", "third_width"
+OPTION_SCHEMA = "bool tanh, int first_width, int second_width, int third_width"
+
+
+def fits_kernels(hidden: tuple[int, ...], activation: str, x: Tensor) -> bool:
+    layers, width = (3, 128) if x.is_cpu else (2, 128 if activation == "relu" else 64)
+    return 1 <= len(hidden) <= layers and max(hidden) <= width
 
 
 def positive(z: Tensor) -> Tensor:
@@ -15,12 +22,9 @@ def positive(z: Tensor) -> Tensor:
     return z.clamp(max=0).exp() + z.relu()
 
 
-def unpack(parameters: Tensor, tanh: bool, first_width: int, second_width: int) -> Function:
-    """The network of these flat parameters, as a function of `t` and an addition to its first bias.
-
-    `second_width` is 0 if there is one hidden layer.
-    """
-    widths = [first_width, second_width, 1] if second_width else [first_width, 1]
+def unpack(parameters: Tensor, tanh: bool, *hidden: int) -> Function:
+    """The network of these flat parameters, as a function of `t` and a shift of its first bias."""
+    widths = [width for width in (*hidden, 1) if width]
 
     def network(t: Tensor, shift: Tensor | None = None) -> Tensor:
         values, start = t.unsqueeze(-1), 0

@@ -122,9 +122,10 @@ def _repeating(run: Function) -> Function:
             checksums.append(result.detach().flatten().view(torch.int16).cumsum(0).sum())
             if len(checksums) > 1 and checksums.pop() != checksums[0]:
                 raise RuntimeError(
-                    "The integrand gave other values in the backward pass than in the forward pass, "
-                    "so its gradient would be wrong. Keep what it reads unchanged until then, and "
-                    "bind a loop's variable, as in `lambda t, k=k: g(t) * k`."
+                    "The integrand gave other values in the backward pass than in the forward "
+                    "pass, so its gradient would be wrong. Keep it deterministic, leave what it "
+                    "reads unchanged until then, and bind a loop's variable, as in "
+                    "`lambda t, k=k: g(t) * k`."
                 )
         return result
 

@@ -64,7 +64,7 @@ def test_a_transform_has_its_contexts_shape_and_passes_gradients_to_it():
     assert cached.inv(cached(x)) is x
 
 
-@pytest.mark.parametrize("hidden", [(4, 4), (4, 4, 4)], ids=str)
+@pytest.mark.parametrize("hidden", [(4, 4), (4, 4, 4, 4)], ids=str)
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_compiles_to_one_graph(method, hidden):
     torch.compiler.reset()
@@ -83,7 +83,7 @@ def test_opcheck(native, result):
         torch.rand(s, requires_grad=True) for s in (4, (4, 2), 10, (4, 3))
     )
     rows = ops.equal_rows(shift.detach())[0]
-    arguments = x, affine, parameters, shift, rows, torch.tensor(0.01), result, 8, False, 3, 0
+    arguments = x, affine, parameters, shift, rows, torch.tensor(0.01), result, 8, False, 3, 0, 0
     for op, given in [(ops.monotonic, arguments), (ops.equal_rows, (shift.detach(),))]:
         assert set(torch.library.opcheck(op, given).values()) == {"SUCCESS"}
 

@@ -112,7 +112,7 @@ def test_a_trained_network_never_falls(backend, features, dtype):
         ((9, 7), {}),
         ((8,), {"steps": 1}),
         ((5, 5), {"activation": "tanh"}),
-        ((7, 7, 7), {}),
+        ((7, 7, 7, 7), {}),
         ((33, 40), {}),
     ],
     ids=str,

@@ -60,7 +60,7 @@ def test_a_bias_gets_its_gradient_from_a_lower_limit_that_is_not_zero(backend):
     assert (integral.item(), g.net[-1].bias.grad.item()) == pytest.approx((21, 3))
 
 
-@pytest.mark.parametrize("hidden", [(3,), (3, 2), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize("hidden", [(3,), (3, 2), (2, 2, 2, 2)], ids=str)
 def test_first_and_second_derivatives(backend, hidden):
     module = Integral(hidden, 2, steps=24).double()
     names, values = zip(*module.named_parameters(), strict=True)
@@ -186,11 +186,13 @@ def test_a_loops_variable_must_be_bound(factors):
         late[0][1].backward()
     (expected,) = torch.autograd.grad((2 * a).sin() / a * factors[0], a)
     for _ in range(2):
-        torch.testing.assert_close(torch.autograd.grad(bound[0][1], a, retain_graph=True)[0], expected)
+        torch.testing.assert_close(
+            torch.autograd.grad(bound[0][1], a, retain_graph=True)[0], expected
+        )
 
 
 def test_a_step_between_the_passes_is_refused():
-    f = oc.nn.Monotonic((4, 4, 4))
+    f = oc.nn.Monotonic((4, 4, 4, 4))
     y = f(torch.randn(5))
     f.integrand.net[-1].bias.data += 1
     with pytest.raises(RuntimeError, match="other values in the backward pass"):
@@ -203,7 +205,7 @@ def test_dropout_and_nan_are_no_change():
     torch.testing.assert_close(torch.autograd.grad(area.sum(), a)[0], area, equal_nan=True)
 
 
-@pytest.mark.parametrize("hidden", [(8, 8), (8, 8, 8)], ids=str)
+@pytest.mark.parametrize("hidden", [(8, 8), (8, 8, 8, 8)], ids=str)
 def test_what_backward_keeps_does_not_grow_with_steps(backend, hidden):
     def kept(steps):
         storages = {}

@@ -110,7 +110,7 @@ CALLS = {
     ),
     "top": lambda: (torch.rand(3, 5), 2),
     "lookup": lambda: (*leaves((3, 5), (6, 2)), 1, 0, -2),
-    "integrate": lambda: (*leaves(4, 4, 10, (4, 3)), 8, False, 3, 0),
+    "integrate": lambda: (*leaves(4, 4, 10, (4, 3)), 8, False, 3, 0, 0),
 }
 
 
