@@ -1,15 +1,20 @@
 // Sweeps one element at a time (see core/sweep.h). A lane holds a unit of the second layer, and a
-// strip of a few vectors of them goes through a whole run in registers.
+// strip of a few vectors of them goes through a whole run in registers. A third layer is
+// multiplied, for all of a run's nodes at once.
 #include "cpu/sweep.h"
 
 #include "core/swept_rules.h"
 #include "cpu/dense.h"
+#include "cpu/matrix.h"
 #include "cpu/parallel.h"
 
 namespace oc::OC_TARGET {
 namespace {
 
 constexpr int kStripVectors = 4;
+// The rows of a product that fit in the registers beside each other. It divides every count of
+// lanes.
+constexpr int kStripRows = kVectorBytes == 64 ? 4 : 2;
 // The elements of a task. After each task the gradients move to float64.
 constexpr int kTaskElements = 64;
 // Sorting one element takes about as long as a sweep spends on this many parameters.
@@ -24,6 +29,33 @@ OC_INLINE V add_across(const V* rows) {
     const V low = add_across<kRows / 2>(rows), high = add_across<kRows / 2>(rows + kRows / 2);
     return shuffle<Unzip<0>>(low, high) + shuffle<Unzip<1>>(low, high);
   }
+}
+
+// Calls f(the strip's count of vectors as a type, its first vector).
+template <int kSize = kStripVectors, class F>
+OC_INLINE void each_strip(int vectors, F f, int strip = 0) {
+  for (; strip + kSize <= vectors; strip += kSize) f(std::integral_constant<int, kSize>{}, strip);
+  if constexpr (kSize > 1) each_strip<kSize - 1>(vectors, f, strip);
+}
+
+// Adds left * right to `sums`. Both of those have rows of `vectors`. It rounds the count of rows up
+// to a multiple of kStripRows.
+template <class T>
+OC_OUTLINE void add_product(Matrix<T> left, const Vec<T>* right, int vectors, Vec<T>* sums) {
+  each_strip(vectors, [&](auto size, int strip) OC_INLINED {
+    constexpr int kSize = size();
+    for (int row = 0; row < left.rows; row += kStripRows) {
+      Vec<T> held[kStripRows][kSize] = {};
+      const T* from = left.data + row * left.row_stride;
+      for (int column = 0; column < left.columns; ++column, from += left.column_stride) {
+        OC_EACH(r, kStripRows) {
+          OC_EACH(v, kSize)
+          held[r][v] += right[column * vectors + strip + v] * from[r * left.row_stride];
+        }
+      }
+      OC_EACH(r, kStripRows) OC_EACH(v, kSize) sums[(row + r) * vectors + strip + v] += held[r][v];
+    }
+  });
 }
 
 // A set of the first layer's units.
@@ -73,9 +105,12 @@ class Sweep {
         at_(args),
         units_(ceil_div(at_.first, kWide) * kWide),
         vectors_(ceil_div(at_.second, kWide)),
+        third_vectors_(ceil_div(at_.third, kWide)),
         middle_bias_(at_.first * vectors_),
-        last_weight_(middle_bias_ + vectors_),
-        last_bias_(last_weight_ + vectors_),
+        third_weight_(middle_bias_ + vectors_),
+        third_bias_(third_weight_ + vectors_ * kWide * third_vectors_),
+        last_weight_(third_bias_ + third_vectors_),
+        last_bias_(last_weight_ + ceil_div(at_.last, kWide)),
         first_bias_(last_bias_ + 1),
         first_weight_(first_bias_ + units_ / kWide),
         sum_count_(first_weight_ + at_.first),
@@ -84,9 +119,12 @@ class Sweep {
         bias_(arena.take<T>(units_)),
         later_(arena.take<V>(last_bias_)),
         outputs_(arena.take<V>(kRunNodes)),
+        second_(arena.take<V>(at_.third ? kRunNodes * vectors_ : 0)),
+        third_(arena.take<V>(kRunNodes * third_vectors_)),
         switches_(arena.take<Switch<T>>(units_ + 1)) {
     if (!args.grad.data) return;
     stretches_ = arena.take<Pair>((at_.first + 1) * vectors_);
+    incoming_ = arena.take<V>(at_.third * vectors_);
     grad_bias_ = arena.take<V>(units_);
     recent_ = arena.take<V>(sum_count_);
     sums_ = arena.take<double>(sum_count_ * kWide);
@@ -100,16 +138,18 @@ class Sweep {
       bias_[j] = own_bias_[j] = j < at_.first ? p[at_.first_bias + j] : 0;
     }
     memset(later_, 0, last_bias_ * sizeof(V));
-    T* const later = reinterpret_cast<T*>(later_);
-    for (int i = 0; i < at_.second; ++i) {
-      const T* const row = p + at_.middle_weight + i * at_.first;
-      for (int j = 0; j < at_.first; ++j) later[j * vectors_ * kWide + i] = row[j];
-      later[middle_bias_ * kWide + i] = p[at_.middle_bias + i];
-      later[last_weight_ * kWide + i] = p[at_.last_weight + i];
-    }
+    each_later([&](int index, int place) { reinterpret_cast<T*>(later_)[place] = p[index]; });
+    if (at_.third) memset(second_, 0, kRunNodes * vectors_ * sizeof(V));
+    memset(third_, 0, kRunNodes * third_vectors_ * sizeof(V));
     memset(outputs_, 0, kRunNodes * sizeof(V));
     memset(for_values, 0, kRunNodes * sizeof(T));
     if (!sums_) return;
+    for (int o = 0; o < at_.third; ++o) {
+      for (int i = 0; i < at_.second; i += kWide) {
+        const T* const row = p + at_.third_weight + o * at_.second;
+        incoming_[o * vectors_ + i / kWide] = load_some<T>(row + i, at_.second - i);
+      }
+    }
     memset(grad_bias_, 0, units_ * sizeof(V));
     memset(recent_, 0, sum_count_ * sizeof(V));
     memset(sums_, 0, sum_count_ * kWide * sizeof(double));
@@ -125,7 +165,7 @@ class Sweep {
 
   template <class F>
   static OC_INLINE T sum(int count, F f) {
-    T total = 0;
+    double total = 0;
 #pragma omp simd reduction(+ : total)
     for (int k = 0; k < count; ++k) total += f(k);
     return total;
@@ -141,7 +181,10 @@ class Sweep {
 
   OC_OUTLINE void evaluate(int count) {
     find_switches(count);
-    each_strip([&](auto size, int strip) { forward<size()>(strip); });
+    each_strip(vectors_, [&](auto size, int strip) {
+      at_.third ? forward<size(), true>(strip) : forward<size(), false>(strip);
+    });
+    if (at_.third) evaluate_third(count);
     const T last_bias = args_.parameters.as<T>()[at_.last_bias];
     for (int k = 0; k < count; k += kWide) {
       const Activated<V> g = positive(add_across<kWide>(outputs_ + k) + last_bias);
@@ -156,7 +199,8 @@ class Sweep {
   void backpropagate(int count) {
     evaluate(count);
     for (int k = 0; k < count; k += kWide) recent_[last_bias_] += load<V>(for_values + k);
-    each_strip([&](auto size, int strip) { backward<size()>(strip); });
+    if (at_.third) propagate_third(count);
+    each_strip(vectors_, [&](auto size, int strip) { backward<size()>(strip); });
   }
 
   // Ends an element's backward pass. The first bias's gradient is also that of its shift.
@@ -184,33 +228,34 @@ class Sweep {
 
   void write_sums() const {
     T* const grad = args_.grad_parameters.as<T>();
-    const auto lanes = [&](int vector) { return sums_ + vector * kWide; };
     const auto total = [&](int vector) {
       double sum = 0;
-      for (int lane = 0; lane < kWide; ++lane) sum += lanes(vector)[lane];
+      for (int lane = 0; lane < kWide; ++lane) sum += sums_[vector * kWide + lane];
       return sum;
     };
     for (int j = 0; j < at_.first; ++j) {
-      grad[j] = total(first_weight_ + j), grad[at_.first_bias + j] = lanes(first_bias_)[j];
+      grad[j] = total(first_weight_ + j), grad[at_.first_bias + j] = sums_[first_bias_ * kWide + j];
     }
-    for (int i = 0; i < at_.second; ++i) {
-      T* const row = grad + at_.middle_weight + i * at_.first;
-      for (int j = 0; j < at_.first; ++j) row[j] = lanes(j * vectors_)[i];
-      grad[at_.middle_bias + i] = lanes(middle_bias_)[i];
-      grad[at_.last_weight + i] = lanes(last_weight_)[i];
-    }
+    each_later([&](int index, int place) { grad[index] = sums_[place]; });
     grad[at_.last_bias] = total(last_bias_);
   }
 
   T *const t, *const values, *const for_values;
 
  private:
-  // Calls f(the strip's count of vectors as a type, its first vector).
-  template <int kSize = kStripVectors, class F>
-  OC_INLINE void each_strip(F f, int strip = 0) const {
-    for (; strip + kSize <= vectors_; strip += kSize)
-      f(std::integral_constant<int, kSize>{}, strip);
-    if constexpr (kSize > 1) each_strip<kSize - 1>(f, strip);
+  // Calls f(its index in the parameters, its lane in `later_`) for each number that lies there.
+  template <class F>
+  OC_INLINE void each_later(F f) const {
+    const auto layer = [&](int index, int place, int inputs, int width, int bias) {
+      const int pitch = ceil_div(width, kWide) * kWide;
+      for (int i = 0; i < width; ++i) {
+        for (int j = 0; j < inputs; ++j) f(index + i * inputs + j, place * kWide + j * pitch + i);
+        f(index + width * inputs + i, bias * kWide + i);
+      }
+    };
+    layer(at_.middle_weight, 0, at_.first, at_.second, middle_bias_);
+    layer(at_.third_weight, third_weight_, at_.second, at_.third, third_bias_);
+    for (int i = 0; i < at_.last; ++i) f(at_.last_weight + i, last_weight_ * kWide + i);
   }
 
   // Lists the switches in their order, and closes the list with one that is at the run's end.
@@ -257,17 +302,19 @@ class Sweep {
   }
 
   // Adds a strip's part to `outputs_`. For a backward pass it keeps each stretch between switches.
-  template <int kSize>
+  // With kThird it keeps the second layer's values in place of that part.
+  template <int kSize, bool kThird>
   OC_OUTLINE void forward(int strip) const {
     const int vectors = vectors_, switch_count = switch_count_;
     const V* const later = later_ + strip;
     const T *const nodes = t, *const weights = weight_, *const biases = bias_;
-    V* const outputs = outputs_;
+    V *const outputs = outputs_, *const second = second_ + strip;
     const Switch<T>* const switches = switches_;
     Pair* const stretches = stretches_;
     V level[kSize], slope[kSize], last[kSize];
     OC_EACH(v, kSize) {
-      level[v] = later[middle_bias_ + v], slope[v] = V{}, last[v] = later[last_weight_ + v];
+      level[v] = later[middle_bias_ + v], slope[v] = V{};
+      if constexpr (!kThird) last[v] = later[last_weight_ + v];
     }
     const auto add = [&](int j, T weight, T bias) OC_INLINED {
       OC_EACH(v, kSize) {
@@ -281,16 +328,79 @@ class Sweep {
       if (stretches) OC_EACH(v, kSize) stretches[s * vectors + strip + v] = {level[v], slope[v]};
       OC_NO_UNROLL
       for (const int end = next.node; k < end; ++k) {
-        V sum = strip ? outputs[k] : V{};
-        OC_EACH(v, kSize) sum += Max{}(V{}, level[v] + slope[v] * nodes[k]) * last[v];
-        outputs[k] = sum;
+        const auto value = [&, node = nodes[k]](int v)
+                               OC_INLINED { return Max{}(V{}, level[v] + slope[v] * node); };
+        if constexpr (kThird) {
+          OC_EACH(v, kSize) second[k * vectors + v] = value(v);
+        } else {
+          V sum = strip ? outputs[k] : V{};
+          OC_EACH(v, kSize) sum += value(v) * last[v];
+          outputs[k] = sum;
+        }
       }
       if (s == switch_count) return;
       add(next.unit, next.weight, next.bias);
     }
   }
 
-  // Replaces each stretch's line by its two sums.
+  // A layer's values, with a row for each node.
+  Matrix<T> by_node(const V* layer, int count, int width) const {
+    return {reinterpret_cast<const T*>(layer), count, width, ceil_div(width, kWide) * kWide, 1};
+  }
+
+  OC_OUTLINE void evaluate_third(int count) const {
+    const int vectors = third_vectors_;
+    const V *const bias = later_ + third_bias_, *const last = later_ + last_weight_;
+    V* const third = third_;
+    for (int k = 0; k < count; ++k) {
+      for (int v = 0; v < vectors; ++v) third[k * vectors + v] = rounded(bias[v]);
+    }
+    add_product(by_node(second_, count, at_.second), later_ + third_weight_, vectors, third);
+    for (int k = 0; k < count; ++k) {
+      V sum{};
+      for (int v = 0; v < vectors; ++v) sum += Max{}(V{}, third[k * vectors + v]) * last[v];
+      outputs_[k] = sum;
+    }
+  }
+
+  // Replaces the third layer's inputs, and the second layer's values, by their gradients.
+  OC_OUTLINE void propagate_third(int count) const {
+    const int vectors = third_vectors_;
+    for (int v = 0; v < vectors; ++v) {
+      const V last = later_[last_weight_ + v];
+      V for_last{}, for_bias{}, *input = third_ + v;
+      for (int k = 0; k < count; ++k, input += vectors) {
+        for_last += Max{}(V{}, *input) * for_values[k];
+        for_bias += * input = Relu::backward(*input, last * for_values[k]);
+      }
+      recent_[last_weight_ + v] += for_last, recent_[third_bias_ + v] += for_bias;
+    }
+    if (args_.grad_parameters.data) {
+      add_product(by_node(second_, count, at_.second).transposed(), third_, vectors,
+                  recent_ + third_weight_);
+    }
+    memset(second_, 0, count * vectors_ * sizeof(V));
+    add_product(by_node(third_, count, at_.third), incoming_, vectors_, second_);
+  }
+
+  // Replaces each stretch's line by its two sums, of the gradients that propagate_third has left.
+  template <int kSize>
+  OC_INLINE void sum_given_stretches(int strip) const {
+    Pair* line = stretches_ + strip;
+    for (int s = 0, k = 0; s <= switch_count_; ++s, line += vectors_) {
+      V plain[kSize] = {}, timed[kSize] = {};
+      for (; k < switches_[s].node; ++k) {
+        OC_EACH(v, kSize) {
+          const V pull = Relu::backward(line[v].plain + line[v].timed * t[k],
+                                        second_[k * vectors_ + strip + v]);
+          plain[v] += pull, timed[v] += pull * t[k];
+        }
+      }
+      OC_EACH(v, kSize) line[v] = {plain[v], timed[v]};
+    }
+  }
+
+  // The same with no third layer, where a unit's gradient is the output's times its last weight.
   template <int kSize>
   OC_INLINE void sum_stretches(int strip) const {
     const V* const last = later_ + last_weight_ + strip;
@@ -319,7 +429,7 @@ class Sweep {
 
   template <int kSize>
   OC_OUTLINE void backward(int strip) const {
-    sum_stretches<kSize>(strip);
+    at_.third ? sum_given_stretches<kSize>(strip) : sum_stretches<kSize>(strip);
     const int vectors = vectors_, switch_count = switch_count_;
     const T *const weights = weight_, *const biases = bias_;
     const V* const later = later_ + strip;
@@ -358,12 +468,17 @@ class Sweep {
 
   const NetworkArgs& args_;
   const Layers at_;
-  const int units_, vectors_;  // the first layer with its padding, and the second in vectors
-  // Where these start in `later_` and the sums, in vectors. Before them come each first unit's
-  // outgoing weights. In the sums, the last bias and each first weight take a vector to add across.
-  const int middle_bias_, last_weight_, last_bias_, first_bias_, first_weight_, sum_count_;
+  const int units_, vectors_,
+      third_vectors_;  // the first layer with its padding, and the others in vectors
+  // Where these start in `later_` and the sums, in vectors. A layer's weight has a row for each of
+  // its inputs, and the middle one comes first. The rest are only in the sums, where the last bias
+  // and each first weight take a vector to add across.
+  const int middle_bias_, third_weight_, third_bias_, last_weight_;
+  const int last_bias_, first_bias_, first_weight_, sum_count_;
   T *const weight_, *const own_bias_, *const bias_;  // of the first layer
   V *const later_, *const outputs_;
+  V *const second_, *const third_;  // with a third layer, both layers at each node
+  V* incoming_ = nullptr;           // and each third unit's weights
   Switch<T>* const switches_;
   Pair* stretches_ = nullptr;
   V *grad_bias_ = nullptr, *recent_ = nullptr;  // of this element, and since widen_sums

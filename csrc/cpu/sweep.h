@@ -11,7 +11,7 @@ namespace oc::OC_TARGET {
 constexpr int kLeastSweptWidth = 24, kLeastSweptProducts = 1280;
 
 inline bool should_sweep(const NetworkArgs& args, int nodes) {
-  return !args.tanh && !args.third_width && args.first_width >= kLeastSweptWidth &&
+  return !args.tanh && greater(args.first_width, args.third_width) >= kLeastSweptWidth &&
          lesser(nodes, kRunNodes) * args.second_width >= kLeastSweptProducts;
 }
 

@@ -13,7 +13,7 @@ OPTION_SCHEMA = "bool tanh, int first_width, int second_width, int third_width"
 
 
 def fits_kernels(hidden: tuple[int, ...], activation: str, x: Tensor) -> bool:
-    layers, width = (3, 128) if x.is_cpu else (2, 128 if activation == "relu" else 64)
+    layers, width = (3 if x.is_cpu else 2, 128) if activation == "relu" else (2, 64)
     return 1 <= len(hidden) <= layers and max(hidden) <= width
 
 

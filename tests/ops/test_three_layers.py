@@ -1,4 +1,4 @@
-"""The integrands that only the CPU has kernels for: three hidden layers, and wide tanh layers."""
+"""Integrands of three hidden layers, which only the CPU has kernels for."""
 
 import pytest
 import torch
@@ -10,12 +10,8 @@ from tests.ops.test_integrate import Integral
 from tests.ops.test_sweep import assert_near
 from tests.samples import DTYPES
 
-NETWORKS = [
-    ((7, 13, 4), "relu"),
-    ((40, 41, 128), "relu"),
-    ((1, 3, 11), "tanh"),
-    ((128, 65), "tanh"),
-]
+# The first is multiplied, and the others are swept up to their third layer.
+HIDDEN = [(7, 13, 4), (40, 41, 128), (50, 113, 1), (24, 50, 37)]
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +21,9 @@ def on_cpu_kernels(native):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize(("hidden", "activation"), NETWORKS, ids=str)
-def test_integrals_follow_the_reference(hidden, activation, dtype):
-    module, grad = Integral(hidden, 2, 8, activation).to(dtype), torch.randn(70)
+@pytest.mark.parametrize("hidden", HIDDEN, ids=str)
+def test_integrals_follow_the_reference(hidden, dtype):
+    module, grad = Integral(hidden, 2, 70, "relu").to(dtype), torch.randn(70)
     inputs = [torch.randn(shape, dtype=dtype) for shape in (70, 70, (70, 2))]
     actual = module.with_gradients(inputs, grad)
     assert "Integrate" in module(*inputs).grad_fn.name()
@@ -37,8 +33,9 @@ def test_integrals_follow_the_reference(hidden, activation, dtype):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_monotonic_network_follows_the_reference(method):
-    module = Calling(oc.nn.Monotonic((9, 12, 7), context_features=2), method).double()
+@pytest.mark.parametrize("hidden", HIDDEN[::3], ids=str)
+def test_a_monotonic_network_follows_the_reference(hidden, method):
+    module = Calling(oc.nn.Monotonic(hidden, context_features=2), method).double()
     inputs = [torch.randn(shape, dtype=torch.float64) for shape in (70, (70, 2))]
     actual = module.with_gradients(*inputs)
     assert "Monotonic" in module.f(*inputs).grad_fn.name()
@@ -47,11 +44,17 @@ def test_a_monotonic_network_follows_the_reference(method):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-def test_three_layers_never_fall(dtype):
-    assert_never_falls(tripled((7, 7, 7), 3), dtype)
+@pytest.mark.parametrize("hidden", HIDDEN[::3], ids=str)
+def test_three_layers_never_fall(hidden, dtype):
+    assert_never_falls(tripled(hidden, 3), dtype)
 
 
-def test_second_derivatives_of_three_layers():
-    module = Integral((3, 4, 2), 0, 24).double()
-    limits = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(lambda limits: module(*limits), limits)
+def test_a_backward_pass_can_be_differentiated():
+    g, x = (
+        oc.nn.Integrand((3, 4, 2)).double(),
+        torch.randn(5, dtype=torch.float64, requires_grad=True),
+    )
+    (slope,) = torch.autograd.grad(oc.integrate(g, x).sum(), x, create_graph=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum(), [x, *g.parameters()]) for y in (slope, g(x)))
+    )
