@@ -1,4 +1,4 @@
-"""`Monotonic` against nodes that move with `x`, and the example flow against zuko's UNAF."""
+"""`Monotonic` against UMNN and moving nodes, and the example flow against zuko's UNAF."""
 
 import functools
 import importlib.util
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import order_calib as oc
 from benchmarks import tables
+from benchmarks.integration import SPREAD
 from benchmarks.measure import Record, both_ways, check, forward, race
 from examples import flow as example
 
@@ -23,21 +24,35 @@ def _moving_nodes(f: oc.nn.Monotonic, context: Tensor, x: Tensor) -> Tensor:
     return log_scale.exp() * oc.integrate(f.integrand, x, context=context, steps=f.steps) + offset
 
 
+def _umnn(f: oc.nn.Monotonic, context: Tensor) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+    """UMNN's network, whose weights `f` takes."""
+    from UMNN import MonotonicNN
+
+    theirs = MonotonicNN(1 + CONTEXT_FEATURES, list(f.hidden), nb_steps=f.steps)
+    f.load_state_dict(theirs.state_dict())
+    return lambda x: theirs(x[:, None], context)[:, 0], list(theirs.parameters())
+
+
 def monotonic(device: torch.device, logits: Path) -> Iterator[Record]:
     torch.manual_seed(0)
-    # Three layers have no kernel.
-    for hidden, most in [((10, 10), 2**14), ((50, 50), 2**14), ((20, 20, 20), 2**12)]:
-        for count in (2**8, most):
+    for hidden in [(10, 10), (50, 50), (100, 100), (50, 50, 50)]:
+        for count in (2**8, 2**13):
             f = oc.nn.Monotonic(hidden, context_features=CONTEXT_FEATURES)
             x, context, grad = (torch.randn(s) for s in (count, (count, CONTEXT_FEATURES), count))
-            ours, y = functools.partial(f, context=context), f(x, context).detach()
-            functions = {"ours": ours, "moving": functools.partial(_moving_nodes, f, context)}
-            training = {
-                name: both_ways(function, [x], grad, list(f.parameters()))
-                for name, function in functions.items()
+            x *= SPREAD
+            f.floor.zero_()  # the others have none
+            ours, parameters = functools.partial(f, context=context), list(f.parameters())
+            contenders = {
+                "ours": (ours, parameters),
+                "moving": (functools.partial(_moving_nodes, f, context), parameters),
             }
-            for actual, wanted in zip(training["moving"](), training["ours"](), strict=True):
-                check("moving", actual, wanted, 5e-2)
+            if importlib.util.find_spec("UMNN"):
+                contenders["UMNN"] = _umnn(f, context)
+            training = {name: both_ways(g, [x], grad, p) for name, (g, p) in contenders.items()}
+            for name, call in training.items():
+                for actual, wanted in zip(call(), training["ours"](), strict=True):
+                    check(name, actual, wanted, 5e-2)
+            y = ours(x).detach()
             check("inverse", f.inverse(y, context), x)
             serving = {"ours": forward(ours, x), "inverse": forward(f.inverse, y, context)}
             yield {
@@ -50,12 +65,21 @@ def monotonic(device: torch.device, logits: Path) -> Iterator[Record]:
 
 def monotonic_table(records: list[Record]) -> str:
     return tables.markdown(
-        ["Hidden", "Elements", "Forward and backward", "Moving nodes", "Forward", "Inverse"],
+        [
+            "Hidden",
+            "Elements",
+            "Forward and backward",
+            "UMNN",
+            "Moving nodes",
+            "Forward",
+            "Inverse",
+        ],
         [
             [
                 tuple(r["hidden"]),
                 r["count"],
                 tables.time(r["both"]["ours"]),
+                tables.times(r["both"], "UMNN"),
                 tables.times(r["both"], "moving"),
                 tables.time(r["forward"]["ours"]),
                 tables.times(r["forward"], "inverse"),

@@ -13,6 +13,8 @@ from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, compiled, forward, peak_bytes, race
 
 STEPS = 50
+# The limits' standard deviation. The further they reach, the more units switch on the way.
+SPREAD = 3
 
 
 def _umnn(g: oc.nn.Integrand, context: Tensor) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
@@ -55,8 +57,8 @@ def _eager_table(module: oc.nn.Diagonal, x: Tensor) -> Tensor:
 
 def integration(device: torch.device, logits: Path) -> Iterator[Record]:
     torch.manual_seed(0)
-    for width in (10, 50):
-        for count in (2**8, 2**14) if device.type == "cpu" else (2**12, 2**18):
+    for width in (10, 50, 100):
+        for count in (2**8, 2**13) if device.type == "cpu" else (2**12, 2**18):
             g = oc.nn.Integrand((width, width), context_features=1).to(device)
             x, context, grad = (torch.randn(s, device=device) for s in (count, (count, 1), count))
             ours, parameters = (
@@ -78,6 +80,9 @@ def integration(device: torch.device, logits: Path) -> Iterator[Record]:
             for name, call in training.items():
                 for actual, wanted in zip(call(), expected, strict=True):
                     check(name, actual, wanted, 2e-2)
+            # zuko has other nodes, so the results are compared first, on limits that are near.
+            x = SPREAD * x
+            training = {name: both_ways(f, [x], grad, p) for name, (f, p) in contenders.items()}
             longer = both_ways(functools.partial(ours, steps=10 * STEPS), [x], grad, parameters)
             yield {
                 "hidden": width,

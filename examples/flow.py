@@ -104,7 +104,7 @@ def main() -> None:
     print(f"NLL of a normal  {-normal.log_prob(held_out).sum(1).mean():.3f}")
     print(f"NLL of the flow  {-flow.log_prob(held_out).mean():.3f}")
     samples = flow.sample(5000)
-    print(f"{samples.isfinite().all(1).sum()} of {len(samples)} samples are finite")
+    print(f"The farthest of {len(samples)} samples is at {samples.abs().max():.1f}")
     plot(flow, samples, arguments.output)
     print(f"Wrote {arguments.output}")
 

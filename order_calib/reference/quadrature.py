@@ -118,7 +118,7 @@ def _repeating(run: Function) -> Function:
 
     def call(*args: Tensor | None) -> Tensor:
         result = run(*args)
-        if can_read(result):
+        if result.requires_grad and can_read(result):
             checksums.append(result.detach().flatten().view(torch.int16).cumsum(0).sum())
             if len(checksums) > 1 and checksums.pop() != checksums[0]:
                 raise RuntimeError(

@@ -156,4 +156,5 @@ def test_the_example_learns_and_plots(tmp_path):
     printed = subprocess.check_output(command, encoding="utf-8")
     normal, flow = map(float, re.findall(r"^NLL.* (\S+)$", printed, re.MULTILINE))
     assert flow < normal - 0.3
+    assert float(re.findall(r"samples is at (\S+)", printed)[0]) < 1000
     assert picture.read_bytes().startswith(b"\x89PNG")
