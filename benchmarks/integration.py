@@ -61,6 +61,7 @@ def integration(device: torch.device, logits: Path) -> Iterator[Record]:
         for count in (2**8, 2**13) if device.type == "cpu" else (2**12, 2**18):
             g = oc.nn.Integrand((width, width), context_features=1).to(device)
             x, context, grad = (torch.randn(s, device=device) for s in (count, (count, 1), count))
+            x *= SPREAD
             ours, parameters = (
                 functools.partial(oc.integrate, g, context=context),
                 list(g.parameters()),
@@ -79,10 +80,8 @@ def integration(device: torch.device, logits: Path) -> Iterator[Record]:
             expected = training["ours"]()
             for name, call in training.items():
                 for actual, wanted in zip(call(), expected, strict=True):
-                    check(name, actual, wanted, 2e-2)
-            # zuko has other nodes, so the results are compared first, on limits that are near.
-            x = SPREAD * x
-            training = {name: both_ways(f, [x], grad, p) for name, (f, p) in contenders.items()}
+                    # zuko has other nodes, and at a ReLU's bends that moves the gradients.
+                    check(name, actual, wanted, 5e-2 if name == "zuko" else 2e-2)
             longer = both_ways(functools.partial(ours, steps=10 * STEPS), [x], grad, parameters)
             yield {
                 "hidden": width,
