@@ -124,23 +124,25 @@ def thresholds(device: torch.device, logits: Path) -> Iterator[Record]:
 
 
 def thresholds_table(records: list[Record]) -> str:
-    rows = [
-        [
-            r["file"],
-            f"{r['sets']['ours'][0]:.3f}",
-            "/".join(f"{size:.2f}" for _, size in r["sets"].values()),
-            r["error"],
-            *(f"{share:.0%}" for share in r["answers"]),
-        ]
-        for r in records
+    """The range over all files, and then the files that have an error of their own."""
+    coverages = [r["sets"]["ours"][0] for r in records]
+    raw, temperature, ours = (
+        statistics.geometric_mean(r["sets"][name][1] for r in records)
+        for name in records[0]["sets"]
+    )
+    lines = [
+        f"- Coverage is {min(coverages):.3f} to {max(coverages):.3f}. Lists hold {raw:.2f} classes "
+        f"for raw scores, {temperature:.2f} for temperature scaling and {ours:.2f} for `oc.fit`.",
+        f"- `for_error` breaks its promise in at most {max(r['answers'][1] for r in records):.1%} "
+        "of draws.",
     ]
-    header = ["File", "Coverage", "Set size", "`error`", "Answered", "Broken"]
-    agreements = "".join(
-        f"\n\nOn `{r['file']}`, {r['same_sets_as_mapie']:.2%} of the sets are MAPIE's."
+    lines += [
+        f"- On `{r['file']}`, it answers {r['answers'][0]:.0%} of rows at `error={r['error']}`, "
+        f"and {r['same_sets_as_mapie']:.0%} of lists are MAPIE's."
         for r in records
         if "same_sets_as_mapie" in r
-    )
-    return tables.markdown(header, rows) + agreements
+    ]
+    return "\n".join(lines)
 
 
 def decision_cost(device: torch.device, logits: Path) -> Iterator[Record]:

@@ -56,7 +56,7 @@ class Monotonic(nn.Module):
             self.offset_and_log_scale = nn.Parameter(torch.zeros(2))
         self.register_buffer("floor", torch.tensor(_FLOOR))
 
-    # UMNN's weights and those of version 0.1 were trained with no floor.
+    # UMNN's weights and those stored up to format version 2 were trained with no floor.
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         weights = [prefix + name for name, _ in self.named_parameters()]
         if all(name in state for name in weights):
