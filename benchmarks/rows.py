@@ -160,6 +160,18 @@ def case_name(record: Record) -> str:
 
 
 def sweep_table(records: list[Record]) -> str:
+    rows = [
+        [
+            case_name(r),
+            tables.times(r["both"], "eager", "compiled"),
+            tables.times(r["both"], "copy"),
+        ]
+        for r in records
+    ]
+    return tables.markdown(["Case", "The faster baseline", "copy"], rows)
+
+
+def _in_full(records: list[Record]) -> str:
     others = ("eager", "compiled", "numpy.argsort", "copy")
     return tables.markdown(
         ["Case", "Ours", *others, "Forward alone", "Peak MB, ours / eager"],
@@ -186,7 +198,7 @@ def headline_table(records: list[Record]) -> str:
     rows = [[titles[key], *against_the_best(key)] for key in records[0]["both"] if key in titles]
     header = ["Against the faster baseline", *map(case_name, records), "Geometric mean"]
     summary = tables.markdown(header, rows)
-    return f"{sweep_table(records)}\n\n{summary}"
+    return f"{_in_full(records)}\n\n{summary}"
 
 
 def scaling_table(records: list[Record]) -> str:

@@ -98,19 +98,17 @@ def scikit_learn(device: torch.device, logits: Path) -> Iterator[Record]:
 
 
 def scikit_learn_table(records: list[Record]) -> str:
-    def cells(record: Record) -> list[str]:
-        def cell(metric: str, name: str) -> str:
-            text, best = (f"{v:.4f}" for v in (record[metric][name], min(record[metric].values())))
-            return f"**{text}**" if text == best else text
+    def cells(chosen: list[Record]) -> list[str]:
+        columns = []
+        for metric in METRICS:
+            means = [statistics.geometric_mean(r[metric][n] for r in chosen) for n in CONTENDERS]
+            columns.append([f"**{v:.3f}**" if v == min(means) else f"{v:.3f}" for v in means])
+        return ["/".join(pair) for pair in zip(*columns, strict=True)]
 
-        return [" / ".join(cell(metric, name) for metric in METRICS) for name in CONTENDERS]
-
-    means = {
-        metric: {
-            name: statistics.geometric_mean(r[metric][name] for r in records) for name in CONTENDERS
-        }
-        for metric in METRICS
-    }
-    rows = [[r["data"], r["classes"], r["model"], *cells(r)] for r in records]
-    rows.append(["Geometric mean", "", "", *cells(means)])
-    return tables.markdown(["Data", "Classes", "Model", *CONTENDERS], rows)
+    kinds: dict[str, list[Record]] = {}
+    for r in sorted(records, key=lambda r: r["classes"] > 2):
+        kinds.setdefault(
+            f"{r['model']}, {'multiclass' if r['classes'] > 2 else 'binary'}", []
+        ).append(r)
+    rows = [[name, *cells(chosen)] for name, chosen in (kinds | {"All": records}).items()]
+    return tables.markdown(["Model", *CONTENDERS], rows)
