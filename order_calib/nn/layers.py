@@ -4,7 +4,6 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -30,9 +29,12 @@ class Dense(nn.Linear):
     """A linear layer that computes in the type of its input, whatever its own type or autocast."""
 
     def forward(self, input: Tensor) -> Tensor:
-        checks.check_same_device("the module", self.weight, "its input", input)
+        weight, bias, dtype = self.weight, self.bias, input.dtype
+        checks.check_same_device("the module", weight, "its input", input)
+        if weight.dtype == dtype == bias.dtype and not may_autocast(input):
+            return functional.linear(input, weight, bias)
         with without_autocast(input):
-            return functional.linear(input, self.weight.to(input.dtype), self.bias.to(input.dtype))
+            return functional.linear(input, weight.to(dtype), bias.to(dtype))
 
 
 def mlp(
@@ -54,32 +56,17 @@ def mlp(
     return nn.Sequential(*layers, last)
 
 
-def run_mlp(net: nn.Module, x: Tensor) -> Tensor:
-    """`net(x)`, with less Python and with ReLU in place, wherever nothing is watching."""
-    is_bare = torch_private.is_bare
-    if (
-        torch.compiler.is_compiling()
-        or x.ndim != 2  # for other shapes a layer returns a view, which is slow to change
-        or may_autocast(x)
-        or torch_private.dispatch_modes()
-        or torch_private.has_global_hooks()
-        or not (isinstance(net, nn.Sequential) and is_bare(net, nn.Sequential))
-    ):
-        return net(x)
-    kind, is_ours = (x.dtype, x.device), False
-    for layer in net:
-        if is_ours and is_bare(layer, nn.ReLU):
-            x, is_ours = x.relu_(), False
-            continue
-        weight, bias = torch_private.weight_and_bias(layer)
-        if (
-            weight is not None
-            and bias is not None
-            and is_bare(layer, Dense)
-            and (weight.dtype, weight.device) == kind == (bias.dtype, bias.device)
-        ):
-            x, is_ours = functional.linear(x, weight, bias), True
-        else:
-            x, is_ours = layer(x), False
-            kind = x.dtype, x.device
-    return x
+def bare_parameters(net: nn.Module, widths: Sequence[int], x: Tensor) -> list[Tensor] | None:
+    """Each weight and bias, if `net` is a ReLU `mlp` of these widths that nothing watches.
+
+    They have the type that `x` is computed in.
+    """
+    kinds = [Dense, nn.ReLU] * (len(widths) - 2) + [Dense]
+    found = torch_private.bare_parameters(net, kinds)
+    shapes: list[tuple[int, ...]] = []
+    for before, after in itertools.pairwise(widths):
+        shapes += (after, before), (after,)
+    device, dtype = x.device, checks.result_type(x)
+    if [t.shape for t in found if t.device == device] != shapes:
+        return None
+    return [t if t.dtype is dtype else t.to(dtype) for t in found]

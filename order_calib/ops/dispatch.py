@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from order_calib import backends, torch_private
+from order_calib import backends, torch_private, torchscript
 from order_calib.backends import Backend
 
 Tensors = Sequence[Tensor]
@@ -125,12 +125,11 @@ class PassingOp(Op):
 
 # The two routes that are not a backend's kernels.
 _REGISTERED, _REFERENCE = "registered", "reference"
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
-    route = _route(inputs)
+    route = route_of(inputs)
     if isinstance(route, str):
         if route == _REFERENCE:
             return op.reference(inputs, options)
@@ -144,12 +143,12 @@ def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
 
 def dispatch_passing(op: PassingOp, x: Tensor, options: Options) -> Tensors:
     """`x`, which exactly one op may then use, followed by the results of `op`."""
-    if x.requires_grad and torch.is_grad_enabled() and not isinstance(route := _route((x,)), str):
+    if x.requires_grad and torch.is_grad_enabled() and not isinstance(route := route_of((x,)), str):
         return op.apply_passing((route, options), x)
     return x, *dispatch(op, (x,), options)
 
 
-def _route(tensors: Tensors) -> Backend | str:
+def route_of(tensors: Tensors) -> Backend | str:
     # These come first: a registered op would give them a zero derivative, or a program that cannot
     # run without this package.
     if torch_private.in_func_transform() or torch_private.in_forward_ad():
@@ -158,6 +157,8 @@ def _route(tensors: Tensors) -> Backend | str:
     if torch.compiler.is_compiling():
         return _REGISTERED if not _is_exporting() and _has_kernels(first.device) else _REFERENCE
     if torch_private.in_jit_trace():
+        if torch.onnx.is_in_onnx_export():
+            torchscript.refuse()
         return _REFERENCE
     backend = backends.select(first.device)
     if backend is backends.REFERENCE:
@@ -167,7 +168,7 @@ def _route(tensors: Tensors) -> Backend | str:
     for t in tensors:
         if t is None:
             continue
-        if type(t) not in _PLAIN:
+        if type(t) not in torch_private.PLAIN_TENSORS:
             return _REGISTERED
         # These hold no values, or not the ones in memory: batched gradients, for one.
         if not torch_private.has_storage(t) or t.is_neg() or torch_private.is_lazy_zero(t):
@@ -179,7 +180,7 @@ def has_values(x: Tensor) -> bool:
     """Whether `x` holds numbers that Python may read, with nothing tracing it."""
     return not (
         torch.compiler.is_compiling()
-        or type(x) not in _PLAIN
+        or type(x) not in torch_private.PLAIN_TENSORS
         or x.is_meta
         or torch_private.in_func_transform()
         or torch_private.in_jit_trace()
@@ -187,13 +188,13 @@ def has_values(x: Tensor) -> bool:
     ) and bool(x.numel())
 
 
-@torch.compiler.assume_constant_result
+@torch_private.assume_constant_result
 def _is_exporting() -> bool:
     # Asked outside the trace, because torch 2.11's compiler answers yes under torch.compile too.
     return torch.compiler.is_exporting()
 
 
-@torch.compiler.assume_constant_result
+@torch_private.assume_constant_result
 def _has_kernels(device: torch.device) -> bool:
     return backends.select(device) is not backends.REFERENCE or device == _META
 
@@ -211,7 +212,7 @@ def _backward(
 ) -> Gradients:
     if grad is None:
         return [None] * len(wanted)
-    route = _REFERENCE if torch.is_grad_enabled() else _route((grad, *saved))
+    route = _REFERENCE if torch.is_grad_enabled() else route_of((grad, *saved))
     if not isinstance(route, str):
         return op.backward(route, grad, saved, options, wanted)
     if route == _REFERENCE or isinstance(op, ServingOp):
@@ -254,7 +255,7 @@ def _make_passing_function(op: PassingOp) -> Any:
             return None, total
         saved = ctx.saved_tensors
         if total is not None and total.is_contiguous() and not torch.is_grad_enabled():
-            route = _route((grad, total, *saved))
+            route = route_of((grad, total, *saved))
             if not isinstance(route, str):
                 op.add_gradient(route, total, grad, saved, ctx.options)
                 return None, total

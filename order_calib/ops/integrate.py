@@ -16,7 +16,7 @@ class Packed(NamedTuple):
 
     parameters: Tensor
     shift: Tensor | None
-    options: tuple[bool, int, int]  # tanh, first_width, second_width
+    options: tuple[int, ...]  # network.OPTIONS
 
 
 class Fusable(torch.nn.Module, abc.ABC):
@@ -38,12 +38,12 @@ def integrate(
     """Integrates an elementwise function between each pair of limits, by Clenshaw-Curtis.
 
     The gradients for the limits follow Leibniz's rule. The backward pass evaluates the integrand
-    again, so memory does not grow with `steps`, and the integrand must not change in between.
+    again, so memory does not grow with `steps`, and raises if its values have changed.
 
     Args:
         integrand: Called as `g(t)` or `g(t, context)`, where `t` has one more leading axis than the
-            limits. An `oc.nn.Integrand` with one or two hidden layers up to 64 wide runs in one
-            kernel. Anything else runs in chunks of PyTorch, with gradients for all that it uses.
+            limits. An `oc.nn.Integrand` of the sizes that it names runs in one kernel. Anything
+            else runs in chunks of PyTorch, with gradients for all that it uses.
         upper: The upper limits. Half types give a float32 result.
         lower: The lower limits, which broadcast with `upper`.
         context: Features for each integral, along one more trailing axis.
@@ -64,7 +64,7 @@ def integrate(
 class Integrate(Op):
     name = "integrate"
     input_schema = "Tensor upper, Tensor lower, Tensor parameters, Tensor? shift"
-    option_schema = "int steps, bool tanh, int first_width, int second_width"
+    option_schema = f"int steps, {network.OPTION_SCHEMA}"
 
     def forward(
         self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
@@ -104,20 +104,18 @@ def _launch(
     if backend is None or inputs[0].numel() == 0:
         return
     upper, lower, parameters, shift = inputs
-    steps, tanh, first_width, second_width = options
+    steps, *layers = options
     backend.launch(
         "integrate",
         upper.device,
         count=upper.numel(),
         nodes=steps + 1,
-        first_width=first_width,
-        second_width=second_width,
-        tanh=tanh,
         rule=quadrature.rule_for(steps, upper),
         upper=upper.contiguous(),
         lower=lower.contiguous(),
         parameters=parameters.contiguous(),
         shift=None if shift is None else shift.contiguous(),
+        **dict(zip(network.OPTIONS, layers, strict=True)),
         **others,
     )
 

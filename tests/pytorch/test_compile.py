@@ -20,6 +20,7 @@ def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.quick(name=["two-halves", "monotonic", "diag", "op", "fit-head", "fit-multilabel"])
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_one_graph_with_the_kernels_inside_serves_every_batch_size(name):
     graphs = []
@@ -42,6 +43,7 @@ def test_one_graph_with_the_kernels_inside_serves_every_batch_size(name):
     assert ("ops.order_calib" in graphs[0]) == has_kernels
 
 
+@pytest.mark.quick(name=["order_preserving"])
 @pytest.mark.parametrize("name", ["order_preserving", "monotonic", "oi-head", "diag"])
 def test_derivatives_of_transforms_survive_compilation(name):
     module, x, tangent = SUBJECTS[name](), sample(name), torch.randn(5, 6)
@@ -59,6 +61,7 @@ def test_inductor_keeps_the_order():
         assert_strict_order(x, torch.compile(module, fullgraph=True)(x))
 
 
+@pytest.mark.slow
 def test_inductor_as_the_first_call_of_a_process():
     code = """
 import torch, order_calib as oc
@@ -84,6 +87,14 @@ CALLS = {
     "cumsum_unsort": lambda: (*leaves((3, 5)), order(3, 5), *leaves((3, 5)), 1, False, False, True),
     "features": lambda: (*leaves((3, 5)), 2),
     "map_rows": lambda: (*leaves((3, 5), (3, 5)), None, True, False),
+    "map_network": lambda: (
+        *leaves((3, 5, 2), (4, 5), 4, (5, 4), 5),
+        *[None] * 4,
+        1,
+        [4],
+        True,
+        False,
+    ),
     "map_head": lambda: (*leaves((3, 5), (3, 2)), order(3, 2), False, True),
     "serve_rows": lambda: (
         *leaves((3, 5)),
@@ -110,7 +121,7 @@ CALLS = {
     ),
     "top": lambda: (torch.rand(3, 5), 2),
     "lookup": lambda: (*leaves((3, 5), (6, 2)), 1, 0, -2),
-    "integrate": lambda: (*leaves(4, 4, 10, (4, 3)), 8, False, 3, 0),
+    "integrate": lambda: (*leaves(4, 4, 10, (4, 3)), 8, False, 3, 0, 0),
 }
 
 
