@@ -11,7 +11,9 @@ from torch.nn import functional
 from order_calib import labelled
 from order_calib.maps.built import built
 from order_calib.maps.calibrator import Calibrator
+from order_calib.maps.curves import straight
 from order_calib.maps.proportions import Proportions
+from order_calib.maps.rank_slopes import tempering
 from order_calib.metrics import scoring
 
 # A proportion of 0 is read as this, so that every result stays finite.
@@ -63,6 +65,10 @@ def _adapted(calibrator: Calibrator, fitted: Tensor, wanted: Tensor, source: str
     result = copy.deepcopy(calibrator)
     assert result.proportions is not None
     counts, bias = result.proportions.counts, result.proportions.bias
+    if (slope := result.proportions.slope) is not None:
+        two_sided = bias.shape[1] == 2
+        plain = straight(len(bias), slope) if two_sided else tempering(bias.shape[1], slope)
+        result.map = plain.requires_grad_(False).eval().to(bias)
     shift = bias + (wanted.clamp(min=_LEAST_PROPORTION) / fitted).log().to(bias)
     tensors = {"counts": counts, "bias": bias, "shift": shift}
     result.proportions = built(lambda: Proportions(len(bias), bias.shape[1], True), tensors)
@@ -104,10 +110,9 @@ def _given(calibrator: Calibrator, proportions: Any) -> Tensor:
 
 def _in_order(by_name: Any, calibrator: Calibrator) -> list[Any]:
     names = calibrator.class_names or [str(number) for number in range(calibrator.num_classes)]
-    named = calibrator.class_names is not None
-    given = {
-        str(key if named or isinstance(key, str) else int(key)): n for key, n in by_name.items()
-    }
+    # A class goes by its name, or else by its number.
+    numbered = dict(enumerate(names))
+    given = {str(k) if str(k) in names else numbered.get(k, str(k)): n for k, n in by_name.items()}
     if unknown := sorted(set(given) - set(names)):
         raise ValueError(f"proportions names {unknown[0]!r}, and the classes are {names!r:.200}.")
     if missing := [name for name in names if name not in given]:
@@ -142,9 +147,9 @@ def _estimated(forecasts: Tensor, counts: Tensor) -> Tensor:
         last, ratios = ratios, (expected / fitted + prior_rows) / (rows + prior_rows)
         if (ratios / last - 1).abs().max() < _TOLERANCE:
             break
-    # With no shift, chance in both sets of rows moves each logarithm by 1 / sqrt(precision).
-    spread = forecasts.var(0, correction=0).double()
-    precisions = spread / (1 - fitted).square() / (1 / rows + 1 / fitted_rows)
+    # Chance in both sets of rows moves each logarithm by 1 / sqrt(precision).
+    spread = functional.normalize(forecasts * ratios.float(), p=1, dim=2).var(0, correction=0)
+    precisions = spread / (1 - fitted * ratios).square() / (1 / rows + 1 / fitted_rows)
     excess = (ratios.log().square() * precisions - 1).sum(1, keepdim=True)
     trust = (excess.clamp(min=0) * precisions / precisions.sum(1, keepdim=True)).nan_to_num(0)
     return functional.normalize(fitted * ratios ** (trust / (1 + trust)), p=1)

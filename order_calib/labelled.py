@@ -67,12 +67,16 @@ def _positives(by_label: list[np.ndarray]) -> np.ndarray:
 
 def class_numbers(labels: Any, class_names: Sequence[str] | None) -> Any:
     """Looks up labels that are words. Numbers are returned as they are."""
-    if isinstance(labels, Tensor) or (words := np.asarray(labels)).dtype.kind not in "OUST":
+    if (
+        labels is None
+        or isinstance(labels, Tensor)
+        or (words := np.asarray(labels)).dtype.kind not in "OUST"
+    ):
         return labels
     if class_names is None:
         raise TypeError(
-            f"labels must hold numbers, and they are {words.dtype}. If they are the classes' "
-            "names, pass class_names, in the order of the scores."
+            f"labels must hold numbers, and they are {words.dtype}. For the classes' names, "
+            "give each one's place among the scores, or give fit the class_names."
         )
     numbers = {str(name): number for number, name in enumerate(class_names)}
     distinct, places = np.unique(words.astype(str), return_inverse=True)
@@ -81,6 +85,17 @@ def class_numbers(labels: Any, class_names: Sequence[str] | None) -> Any:
             f"The label {unknown[0]!r} is none of the class_names, {list(numbers)!r:.200}."
         )
     return np.array([numbers[word] for word in distinct], np.int64)[places].reshape(words.shape)
+
+
+def check_columns(scores: Any, class_names: Sequence[str] | None) -> None:
+    """A data frame that names the classes must have them in order."""
+    columns = [str(column) for column in getattr(scores, "columns", ())]
+    names = [] if class_names is None else list(map(str, class_names))
+    if columns != names and sorted(columns) == sorted(names):
+        raise ValueError(
+            f"The scores' columns are {columns!r:.200}, and class_names has them in another order. "
+            "Select them in that order, as in scores[list(class_names)]."
+        )
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -156,7 +171,7 @@ class Batch:
         self.shape, self.device, self.dtype = self._scores.shape[:-1], given.device, given.dtype
         self.num_classes = 2 if self.binary else self._scores.shape[-1]
 
-        answers = _plain(as_tensor("labels", labels)).cpu()
+        answers = _plain(as_tensor("labels", class_numbers(labels, None))).cpu()
         if answers.is_complex():
             raise TypeError(f"labels must be class numbers, and they are {answers.dtype}.")
         if not multilabel:

@@ -100,11 +100,12 @@ def check_logits(x: Tensor, dim: int | None, fitted_share: float) -> None:
         return
     rows, chance, rule = rows.reshape(-1, rows.shape[-1]), 0.5, "score lies from 0 to 1"
     if dim is not None:
-        rounding = max(torch.finfo(x.dtype).eps, _SOFTMAX_ROUNDING)
-        if (rows.cpu().double().sum(1) - 1).abs().amax() > rounding:
+        rounding, rows = max(torch.finfo(x.dtype).eps, _SOFTMAX_ROUNDING), rows.cpu().double()
+        if not is_distribution(rows).all():
             return
-        # The volume of all such rows, if logits are spread over a unit or more.
-        chance = 2 * rounding * math.exp(-math.lgamma(rows.shape[1]))
+        if (rows.sum(1) - 1).abs().amax() <= rounding:
+            # The volume of all such rows, if logits are spread over a unit or more.
+            chance = 2 * rounding * math.exp(-math.lgamma(rows.shape[1]))
         rule = "row is non-negative and sums to 1"
     # Repeats, as in a batch of padding, are no further evidence.
     spread = rows[:: math.ceil(len(rows) / _ROWS_COMPARED)].float().cpu()
@@ -112,5 +113,5 @@ def check_logits(x: Tensor, dim: int | None, fitted_share: float) -> None:
         raise WrongKindError(
             f"This calibrator was fitted on logits, and every {rule}, so these are probabilities. "
             "Give it the logits, or fit with probabilities=True. If they really are logits, fit "
-            "with probabilities=False."
+            "with probabilities=False, or set the calibrator's lookalike_share to None."
         )

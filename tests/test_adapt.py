@@ -106,7 +106,7 @@ def test_counts_names_and_zeros():
     counts = [60, 25, 10, 5, 0]
     by_name = dict(reversed(list(zip(NAMES, counts, strict=True))))
     expected = oc.adapt(calibrator, [n / 100 for n in counts])(x)
-    for given in (counts, by_name, pd.Series(by_name)):
+    for given in (counts, by_name, dict(enumerate(counts)), pd.Series(by_name)):
         torch.testing.assert_close(oc.adapt(calibrator, given)(x), expected)
     assert expected.isfinite().all() and expected.softmax(1)[:, 4].max() < 1e-6
 
@@ -137,3 +137,15 @@ def test_a_calibrator_from_an_older_file_must_be_fitted_again():
     older = oc.load(Path(__file__).parent / "fixtures" / "v2" / "auto.safetensors")
     with pytest.raises(ValueError, match="Fit it again"):
         oc.adapt(older, [1] * older.num_classes)
+
+
+@pytest.mark.parametrize("shares", [[0.98, 0.02], [1, 1, 1, 1, 1, 0, 0, 0, 0, 0]], ids=len)
+def test_a_fit_on_skewed_rows_adapts_back_to_even_ones(shares):
+    def rows(shares):
+        labels = torch.tensor(shares).float().multinomial(6000, replacement=True)
+        truth = 3 * (torch.randn(6000, len(shares)) + 3 * torch.eye(len(shares))[labels])
+        return 2 * truth, labels, truth
+
+    calibrator, (x, labels, truth) = oc.fit(*rows(shares)[:2]), rows([1] * len(shares))
+    for adapted in (oc.adapt(calibrator, [1] * len(shares)), oc.adapt(calibrator, scores=x)):
+        assert oc.metrics.nll(adapted(x), labels) < 1.12 * oc.metrics.nll(truth, labels)

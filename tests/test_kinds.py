@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -54,3 +55,23 @@ def test_what_does_not_check():
     assert exported(p).isfinite().all()
     older = oc.load(Path(__file__).parent / "fixtures" / "v2" / "auto.safetensors")
     assert older(torch.randn(5, older.num_classes).softmax(1)).isfinite().all()
+
+
+@pytest.mark.parametrize("decimals", [2, 4])
+def test_probabilities_that_were_rounded_need_more_rows(decimals):
+    calibrator, p = oc.fit(X, LABELS), (X / 4).softmax(1).round(decimals=decimals)
+    inexact = p[(p.sum(1) - 1).abs() > 2e-5]
+    assert calibrator(inexact[:20]).isfinite().all()
+    with pytest.raises(ValueError, match="these are probabilities"):
+        calibrator(p)
+
+
+def test_a_frame_with_the_classes_in_another_order_is_refused():
+    names = list("jihgfedcba")
+    frame = pd.DataFrame(X, columns=names)
+    calibrator = oc.fit(frame, LABELS, class_names=names)
+    assert torch.equal(calibrator(frame), calibrator(X))
+    with pytest.raises(ValueError, match="another order"):
+        calibrator(frame[sorted(names)])
+    with pytest.raises(ValueError, match="another order"):
+        oc.fit(frame, LABELS, class_names=sorted(names))

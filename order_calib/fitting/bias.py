@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from order_calib.fitting.minimise import chunks, minimise
+from order_calib.fitting.problem import Problem
+from order_calib.maps.built import built
+from order_calib.maps.proportions import Proportions
 
 _STEPS, _TOLERANCE = 20, 1e-4
 # Each class counts as so much more of a row, so that one that is never seen stays possible.
@@ -104,3 +107,17 @@ def fit_bias(forecast: Forecast, weights: Tensor, width: int) -> Bias:
     counts = spread(labelled + left) + _SMOOTHING, spread(labelled), spread(labelled + misses)
     saving = float((before - after).sum()) - freedom
     return Bias(found.view(-1, width), *counts, float(before.sum()), saving, math.sqrt(size / 2))
+
+
+def proportions(problem: Problem, of_map: Bias, of_temperature: Bias) -> Proportions:
+    """A map that keeps order bends to make up for a bias, so `adapt` may do better without it."""
+    best = min(of_map, of_temperature, key=lambda found: found.loss - found.saving)
+    bias, slope = best.bias, None if best is of_map else problem.slope
+    if not problem.lone_scores:
+        # The rows cannot show how common the map takes an absent class to be. Assume the average.
+        taken = best.counts.log() - bias
+        bias = bias - problem.absences().expm1() * (
+            taken - taken[best.labelled >= 1].mean()
+        ).nan_to_num(0)
+    tensors = {"counts": best.counts, "bias": bias}
+    return built(lambda: Proportions(len(bias), bias.shape[1], adapted=False, slope=slope), tensors)

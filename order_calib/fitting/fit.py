@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from order_calib.fitting import methods, processes, reporting, sample
-from order_calib.fitting.bias import fit_bias
+from order_calib.fitting.bias import fit_bias, proportions
 from order_calib.fitting.options import Options
 from order_calib.fitting.outliers import without_outliers
 from order_calib.fitting.problem import Problem
@@ -19,9 +19,7 @@ from order_calib.fitting.start import Start, adapted_start
 from order_calib.fitting.temperature import fit_temperature
 from order_calib.independence.examples import find_examples
 from order_calib.independence.folds import Folds
-from order_calib.maps.built import built
 from order_calib.maps.calibrator import Calibrator
-from order_calib.maps.proportions import Proportions
 from order_calib.nn.layers import Hidden
 
 _ONE_CLASS = "Every label is {}, so only a temperature was fitted. Fit on rows of every class."
@@ -153,15 +151,15 @@ def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
 
     # The report, and what `adapt` will need
     view, width = method.view, 2 if lone_scores else num_classes
-    bias = shown = fit_bias(view.forecast(blend.outputs), folds.weights, width)
-    if not (fitted.keeps_order or lone_scores):
-        shown = fit_bias(view.forecast(view.scaled(1)), folds.weights, width)
+    bias = plain = fit_bias(view.forecast(blend.outputs), folds.weights, width)
+    if bias.saving > 0 if fitted.keeps_order else not lone_scores:
+        plain = fit_bias(view.forecast(view.scaled(1)), folds.weights, width)
     if can_improve:
+        shown = bias if fitted.keeps_order else plain
         notes += reporting.notes_on_bias(shown, options.class_names, fitted.keeps_order)
     if temperature.is_flat and bias.beats_chance:
         warning = None
     notes = [warning, *notes] if warning else notes
-    stored = {"counts": bias.counts, "bias": bias.bias}
     calibrator = Calibrator(
         fitted,
         num_classes,
@@ -172,7 +170,7 @@ def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
         doublings,
         options.class_names,
         reporting.write_report(method, blend, fitted.keeps_order, examples, notes),
-        built(lambda: Proportions(len(bias.bias), width, adapted=False), stored),
+        proportions(problem, bias, plain),
         None if options.probabilities is False else rows.resemblance.share,
     )
     return calibrator.requires_grad_(False).eval(), warning

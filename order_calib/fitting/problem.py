@@ -7,12 +7,9 @@ from order_calib.fitting.options import MAX_SORTED, Options
 from order_calib.fitting.start import Start
 from order_calib.fitting.summary import EXACT_RANKS, Summary
 from order_calib.independence.folds import Folds
-from order_calib.maps.rank_slopes import RankSlopes, tempering
 
 # No class is taken to be less likely to have been on offer than e to this power.
 _MOST_ABSENT = -20.0
-# Up to this width, temperature scaling is served fastest with a sort.
-_WORTH_SORTING = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +32,6 @@ class Problem:
     def head(self) -> int | None:
         head = self.options.head or (EXACT_RANKS if self.num_classes > MAX_SORTED else None)
         return int(head) if head is not None and head < self.num_classes else None
-
-    def temperature(self) -> RankSlopes:
-        return tempering(
-            self.num_classes, self.slope, None if self.num_classes <= _WORTH_SORTING else 1
-        )
 
     def absences(self) -> Tensor:
         """For each class, the logarithm of the chance that it could have been a label here.

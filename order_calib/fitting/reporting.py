@@ -79,11 +79,12 @@ def write_report(
 def notes_on_examples(examples: Examples, grouped_by: str | None) -> list[str]:
     if not examples.joined_by:
         return []
+    worth = min(float(examples.worth.sum()), len(examples.worth))
     note = (
         f"Rows belong together by {' and '.join(examples.joined_by)}, and count for "
-        f"{float(examples.worth.sum()):.0f} independent ones. Folds and errors go by example."
+        f"{worth:.0f} independent ones. Folds and errors go by example."
     )
-    return [note, _ONE_EXAMPLE] if grouped_by and examples.shared > 1 else [note]
+    return [note, _ONE_EXAMPLE] if grouped_by and grouped_by not in examples.joined_by else [note]
 
 
 def notes_on_bias(bias: Bias, names: Sequence[str] | None, keeps_order: bool) -> list[str]:
@@ -92,13 +93,15 @@ def notes_on_bias(bias: Bias, names: Sequence[str] | None, keeps_order: bool) ->
     shares = torch.stack([bias.labelled, bias.predicted])
     shares = shares / shares.sum(2, keepdim=True).clamp(min=torch.finfo(shares.dtype).tiny)
     labelled, predicted = shares[:, 0] if len(bias.bias) == 1 else shares[:, :, 1]
-    worst = int((labelled - predicted).abs().argmax())
-    repair = (
-        f"keep_predictions=False repairs that, and should lower the NLL by "
-        f"{bias.saving / bias.loss:.0%} or more, but it changes predictions"
-        if keeps_order
-        else "this calibrator repairs that"
-    )
+    worst = int(((labelled - predicted).square() / (labelled + predicted)).nan_to_num(0).argmax())
+    repair = "this calibrator repairs that"
+    if not labelled[worst]:
+        repair = "no fit repairs that for a class with no label, but adapt can rule it out"
+    elif keeps_order:
+        repair = (
+            f"keep_predictions=False repairs that, and should lower the NLL by "
+            f"{bias.saving / bias.loss:.0%} or more, but it changes predictions"
+        )
     return [
         f"The labels' proportions are far from the mean prediction: class "
         f"{names[worst] if names else worst} has {labelled[worst]:.1%} of the labels and "

@@ -12,7 +12,7 @@ from order_calib.fitting import masks
 from order_calib.fitting.options import Options
 from order_calib.fitting.progress import with_progress
 from order_calib.fitting.summary import Summary, row_name
-from order_calib.labelled import Batch, Chunk, class_numbers
+from order_calib.labelled import Batch, Chunk, check_columns, class_numbers
 from order_calib.reference.weak_order import MASK_LEVEL
 from order_calib.resemblance import Resemblance
 
@@ -185,6 +185,7 @@ def read(
                 f"sample_weight and groups, and batch {number} is a {type(item).__name__}."
             )
         try:
+            check_columns(item[0], options.class_names)
             batch = Batch(
                 item[0], class_numbers(item[1], options.class_names), *item[2:], **reading
             )

@@ -20,6 +20,8 @@ _FEWEST_BLOCKS, _FINER = 20, 2
 _NOISE = 3.0
 # Of several ways to join rows, the one with the highest effect less so many standard errors counts.
 _DOUBT = 2.0
+# An effect that is nearer to 1 changes nothing that matters.
+_LEAST_EXCESS = 0.1
 
 
 class Examples(NamedTuple):
@@ -87,7 +89,7 @@ def _effect(errors: Tensor, lots: Tensor, cause: str) -> _Effect:
     excess = float(lots.bincount(errors).square().sum() / squares.sum() - 1)
     pairs = lots.bincount(squares).square().sum() - squares.square().sum()
     error = float((2 * pairs.clamp(min=0)).sqrt() / squares.sum())
-    if not excess > _NOISE * error > 0:
+    if not error or excess <= max(_NOISE * error, _LEAST_EXCESS):
         return _NONE
     size = 1 + excess - (_NOISE * error) ** 2 / excess
     return _Effect(1 + (size - 1) / (1 + error) ** _DOUBT, size, cause)

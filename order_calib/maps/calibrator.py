@@ -93,6 +93,8 @@ class Calibrator(nn.Module):
         return out.sigmoid() if self.binary or self.multilabel else out.softmax(self.dim)
 
     def _serve(self, logits: Any, as_probabilities: bool) -> Tensor:
+        if not isinstance(logits, Tensor):
+            labelled.check_columns(logits, self.class_names)
         x, dim = labelled.as_scores(logits, self.multilabel), None
         columns = 1 if self.binary else self.num_classes
         if x.ndim > 1 or columns > 1:

@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -47,3 +49,10 @@ class Curves(Map):
 
     def extra_repr(self) -> str:
         return f"num_labels={self.num_labels}, num_knots={self.num_knots}"
+
+
+def straight(num_labels: int, slope: float) -> Curves:
+    """Temperature scaling."""
+    curves = Curves(num_labels, 0).float()
+    nn.init.constant_(curves.log_slopes, math.log(slope))
+    return curves

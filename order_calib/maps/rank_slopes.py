@@ -11,6 +11,8 @@ from order_calib.ops.serve_rows import LOGITS, Reading, serve_rows
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes, Weights
 
 MAX_SEGMENTS, MAX_RAMPS = 64, 64
+# Up to this width, temperature scaling is served fastest with a sort.
+_WORTH_SORTING = 128
 
 
 class RankSlopes(Map):
@@ -69,8 +71,13 @@ class RankSlopes(Map):
         return f"num_classes={self.num_classes}, head={self.head}, by_class={self.by_class}"
 
 
-def tempering(num_classes: int, slope: float, head: int | None) -> RankSlopes:
-    """Temperature scaling, which has one segment and nothing that bends it."""
+def tempering(num_classes: int, slope: float) -> RankSlopes:
+    """Temperature scaling, in weak order where that is faster."""
+    return strict_tempering(num_classes, slope, None if num_classes <= _WORTH_SORTING else 1)
+
+
+def strict_tempering(num_classes: int, slope: float, head: int | None) -> RankSlopes:
+    """It has one segment, and nothing that bends it."""
     sizes = Sizes(1, 0, 0, 0)
     weights = torch.zeros(sizes.weights(), dtype=torch.float32)
     Weights.unpack(weights, sizes).log_slope.fill_(math.log(slope))

@@ -76,5 +76,5 @@ class Report:
             )
         if self.proportions is not None:
             shares = ", ".join(f"{share:.3g}" for share in self.proportions)
-            lines.append(textwrap.shorten(f"Adapted to the proportions {shares}.", 100))
+            lines += textwrap.wrap(f"Adapted to the proportions {shares}.", 100, max_lines=8)
         return "\n".join([*lines, *(textwrap.fill(f"Note: {note}", 100) for note in self.notes)])

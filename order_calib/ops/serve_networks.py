@@ -5,21 +5,18 @@ from torch import Tensor
 
 from order_calib import torch_private
 from order_calib.ops import rows
-from order_calib.ops.dispatch import Tensors, fresh, route_of
+from order_calib.ops.dispatch import fresh, route_of
 
 
-def serve_networks(x: Tensor, parts: Tensors, **fields: Any) -> Tensor | None:
+def serve_networks(x: Tensor, parts: list[Tensor], **fields: Any) -> Tensor | None:
     """Runs `maps.Ensemble` on the CPU with classes last, unless a gradient or a trace needs more.
 
     `parts` are the log-slope and the centre, and then each member's parameters in turn.
     """
     weights = torch_private.flattened(parts)
     backend = route_of((x, weights))
-    if (
-        isinstance(backend, str)
-        or weights.requires_grad
-        or (x.requires_grad and torch.is_grad_enabled())
-    ):
+    needs_gradient = weights.requires_grad or (x.requires_grad and torch.is_grad_enabled())
+    if needs_gradient or isinstance(backend, str) or not backend.name.startswith("cpu"):
         return None
     out, width = fresh(x, weights.dtype), x.shape[-1]
     fields |= rows.views(x.shape, x.ndim - 1, {"x": x, "out": out})

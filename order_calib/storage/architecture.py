@@ -24,7 +24,7 @@ KINDS: dict[type[torch.nn.Module], list[str]] = {
     for kind, keywords in {
         Calibrator: "map num_classes dim binary probabilities multilabel mask_doublings "
         "class_names proportions lookalike_share",
-        Proportions: "choices classes adapted",
+        Proportions: "choices classes adapted slope",
         RankSlopes: "num_classes head sizes by_class",
         Curves: "num_labels num_knots",
         ClassStage: "first full",

@@ -66,8 +66,8 @@ def test_a_sample_keeps_rare_labels_and_their_count(multilabel):
             torch.stack(pair, 1) for pair in zip(detector(400_000, 0.4), (z, labels), strict=True)
         )
     stream = zip(z.split(30_000), labels.split(30_000), strict=True)
-    calibrator = oc.fit(stream, max_rows=5000, multilabel=multilabel)
-    assert calibrator.report.rows == 5000
+    calibrator = oc.fit(stream, max_rows=30_000, multilabel=multilabel)
+    assert calibrator.report.rows == 30_000
     torch.testing.assert_close(
         calibrator.predict_proba(z).sum(0), labels.sum(0).float(), rtol=0.35, atol=0
     )

@@ -14,6 +14,7 @@ from order_calib.fitting.problem import Problem
 from order_calib.fitting.whole_rows import WholeRows
 from order_calib.maps.baselines import Affine, own_log_probabilities
 from order_calib.maps.built import built
+from order_calib.maps.rank_slopes import tempering
 from order_calib.nn.served import Map
 
 PENALTIES = (1e5, 1e4, 1e3, 1e2, 1e1, 1.0)
@@ -121,7 +122,7 @@ class AffineMethod(LinearMethod):
 
     def build(self, parts: Parts) -> Map:
         if not parts:
-            return self.problem.temperature()
+            return tempering(self.problem.num_classes, self.problem.slope)
         tensors = self.tensors(parts, torch.zeros_like(self.start[0]))
         tensors["log_slope"] = self.start.new_tensor(math.log(self.view.slope))
         return built(lambda: Affine(self.problem.num_classes, -1, self.kind), tensors)

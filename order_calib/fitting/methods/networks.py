@@ -15,7 +15,7 @@ from order_calib.fitting.whole_rows import WholeRows
 from order_calib.maps.baselines import Unconstrained
 from order_calib.maps.built import built, prefixed
 from order_calib.maps.ensemble import Ensemble
-from order_calib.maps.rank_slopes import tempering
+from order_calib.maps.rank_slopes import strict_tempering, tempering
 from order_calib.nn.layers import mlp
 from order_calib.nn.ranked import OrderInvariant, OrderPreserving
 from order_calib.nn.served import Map
@@ -98,7 +98,7 @@ class SortedNetworks(_Networks):
 
     def build(self, parts: Parts) -> Map:
         if not parts:
-            return tempering(self.problem.num_classes, self.problem.slope, self.problem.head)
+            return strict_tempering(self.problem.num_classes, self.problem.slope, self.problem.head)
         ((share, candidate),) = parts
         shape = self.problem.num_classes, -1, self.problem.head
         return built(
@@ -115,7 +115,7 @@ class Perceptrons(_Networks):
 
     def build(self, parts: Parts) -> Map:
         if not parts:
-            return self.problem.temperature()
+            return tempering(self.problem.num_classes, self.problem.slope)
         ((share, candidate),) = parts
         shape = self.problem.num_classes, -1, candidate.settings["hidden"], self.folds.count
         return built(lambda: Unconstrained(*shape, _SPREAD, share), self.tensors(candidate))

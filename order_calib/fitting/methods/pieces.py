@@ -33,6 +33,10 @@ class Pieces:
     def __init__(self, view: LoneScores, folds: Folds) -> None:
         counted, scores, positive = view.counted, view.scores.double(), view.labels == 1
         weights = folds.weights.double()[:, None] * counted
+        if weights.shape[1] > 1:
+            # What a label's rows are worth depends on its positives, which a sample weights less.
+            own, every = (w.sum(0) / w.square().sum(0) for w in (weights * positive, weights))
+            weights *= (own / every).nan_to_num(1)
         self.centre, self.unit = _centre_and_unit(
             *(t[counted] for t in (scores, positive, weights))
         )

@@ -16,7 +16,7 @@ from order_calib.fitting.minimise import chunks, minimise, with_gradient
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.segments import Segments
 from order_calib.fitting.start import Start
-from order_calib.maps.rank_slopes import RankSlopes, tempering
+from order_calib.maps.rank_slopes import RankSlopes, strict_tempering, tempering
 from order_calib.reference.rank_slopes import CONTROLS
 
 # Each method's candidates.
@@ -34,7 +34,7 @@ class TemperatureMethod(Method):
         super().__init__(problem, Segments.cut(problem))
 
     def build(self, parts: Parts) -> RankSlopes:
-        return self.problem.temperature()
+        return tempering(self.problem.num_classes, self.problem.slope)
 
 
 class RankSlopesMethod(Method):
@@ -82,7 +82,7 @@ class RankSlopesMethod(Method):
     def build(self, parts: Parts) -> RankSlopes:
         problem, sizes = self.problem, self.ramps.sizes
         if not parts and problem.start == Start(problem.slope):
-            return tempering(problem.num_classes, problem.slope, problem.head)
+            return strict_tempering(problem.num_classes, problem.slope, problem.head)
         models = [(share / len(c.models), a, b) for share, c in parts for a, b in c.models]
         zeros = self.start.new_zeros((sizes.row_ramps + 1) * CONTROLS + sizes.gap_ramps)
         shared = sum((share * weights for share, weights, _ in models), zeros)

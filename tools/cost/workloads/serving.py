@@ -41,6 +41,6 @@ CASES = [
     rows(256, 100, 0.31),
     rows(16, 1000, 0.31),
     rows(2, 50257, 0.165, head=32),
-    rows(1024, 10, 9, stage=True),
+    rows(1024, 10, 0.85, stage=True),
     scores(1024, 20, 0.20),
 ]
