@@ -14,6 +14,8 @@ from order_calib.fitting.method import Candidate, Method, Parts
 _PARTS = 5
 # The blend maximises its gain less this share of the 95 % interval's half width.
 _CAUTION = 0.2
+# It must save this many nats over all held-out rows, or the start is as good and is simpler.
+_LEAST_NATS = 0.5
 
 
 class Blend(NamedTuple):
@@ -57,6 +59,7 @@ def shrink(method: Method, candidates: Iterable[Candidate]) -> Blend:
 
     outputs = folds.held_out([points[choice(fold)] for fold in range(folds.count)], mixed)
     final = choice()
-    if guard and not (final and folds.mean(losses(outputs)) < folds.mean(baseline)):
+    saved = float((baseline - losses(outputs)) @ folds.weights)
+    if guard and not (final and saved > _LEAST_NATS):
         final, outputs = 0, method.start
     return Blend(list(zip(grid[final][1:], best.values(), strict=True)), outputs)

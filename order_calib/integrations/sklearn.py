@@ -26,6 +26,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from order_calib.fitting.fit import fit
+from order_calib.fitting.options import MAX_ROWS
 
 # The logarithms of a probability whose complement rounds to 1, and of the smallest float.
 _LOG_SATURATED, _LOG_SMALLEST = -37.0, -745.0
@@ -83,6 +84,14 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             rows, scores = self._out_of_fold(X, y, groups, params, response, classes)
         if groups is None and len(np.unique(rows)) < len(rows):
             groups = np.arange(len(y))  # a row that several folds score is one example
+        if (
+            weights is not None
+            and np.array_equal(weights, abs(weights.round()))
+            and 0 < weights.sum() <= MAX_ROWS
+        ):
+            # To scikit-learn, a whole weight is that many copies.
+            copies, weights = weights[rows].astype(int), None
+            rows, scores = rows.repeat(copies), scores.repeat(copies, 0)
         self.calibrator_ = fit(
             scores,
             labels[rows],

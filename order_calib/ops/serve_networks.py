@@ -1,6 +1,5 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from order_calib import torch_private
@@ -9,14 +8,13 @@ from order_calib.ops.dispatch import fresh, route_of
 
 
 def serve_networks(x: Tensor, parts: list[Tensor], **fields: Any) -> Tensor | None:
-    """Runs `maps.Ensemble` on the CPU with classes last, unless a gradient or a trace needs more.
+    """Runs `maps.Ensemble` on the CPU with classes last and no gradient, if a kernel may run.
 
     `parts` are the log-slope and the centre, and then each member's parameters in turn.
     """
     weights = torch_private.flattened(parts)
     backend = route_of((x, weights))
-    needs_gradient = weights.requires_grad or (x.requires_grad and torch.is_grad_enabled())
-    if needs_gradient or isinstance(backend, str) or not backend.name.startswith("cpu"):
+    if isinstance(backend, str) or not backend.name.startswith("cpu"):
         return None
     out, width = fresh(x, weights.dtype), x.shape[-1]
     fields |= rows.views(x.shape, x.ndim - 1, {"x": x, "out": out})

@@ -27,6 +27,7 @@ KEYWORDS = [
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.quick(width=[width for width in WIDTHS if width != 4096])
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("method", METHODS)
 def test_each_case_fits_or_is_refused(method, width, monkeypatch):

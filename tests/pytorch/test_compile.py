@@ -99,7 +99,7 @@ CALLS = {
     "serve_rows": lambda: (
         *leaves((3, 5)),
         torch.tensor([0, 2, 1]),
-        *leaves(15, (5, 6)),
+        *leaves(15, (5, 6), (), 5, 5, (5, 5), (1, 5)),
         1,
         0,
         1,
@@ -113,7 +113,7 @@ CALLS = {
     "serve_scores": lambda: (
         *leaves((3, 2)),
         torch.zeros(1),
-        *leaves((2, 2), 2),
+        *leaves((2, 2), 2, (2, 2)),
         1,
         False,
         -65504.0,

@@ -64,7 +64,10 @@ class Ramps:
             row_edges=edges.unfold(1, 2, 1).flatten(0, 1),
             gap_edges=depths.new_tensor(_GAP_EDGES).unfold(0, 2, 1),
         )
-        self.features = features_of(depths, rows, self.ramp_knots, self.blank)
+        features = features_of(depths, rows, self.ramp_knots, self.blank)
+        # Products over the ramps are twice as fast if each ramp is contiguous.
+        by_ramp = features.gap_ramps.movedim(-1, 0).contiguous()
+        self.features = features._replace(gap_ramps=by_ramp.movedim(0, -1))
 
     def _weights(self, shared: Tensor) -> Weights:
         rows, gaps = shared.tensor_split([-self.sizes.gap_ramps], -1)

@@ -26,7 +26,7 @@ _PRIORS = {"auto": {"oi": TIMID, "op": BY_CLASS}, "oi": {"oi": BOLD}, "op": {"op
 _NATS_TO_JUDGE = 150
 # If the classes' weights come out far larger than their prior, a wider prior is tried too.
 _FAR_LARGER, _MOST_WIDENED = 1.35, 2.5
-_STEPS, _TOLERANCE = 60, 2e-4
+_STEPS, _TOLERANCE = 60, 1e-3
 
 
 class TemperatureMethod(Method):
