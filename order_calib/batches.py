@@ -16,6 +16,8 @@ SPAN_FIELDS, _SPAN_LABELS = ("start_logits", "end_logits"), ("start_positions", 
 _IGNORED = -100
 # Standard deviations by which one count of right answers must pass another.
 _BEYOND_CHANCE = 4
+# Log-probabilities have a log-sum-exp within this of 0. So many rows are read to see that.
+_NORMALISED, _ROWS_READ = 1e-3, 1000
 _thread = threading.local()
 
 
@@ -91,6 +93,13 @@ def from_trainer(output: Any) -> tuple[Any, Any]:
     way_out = "Fit on order_calib.batches(model, trainer.get_eval_dataloader())."
     if labels is None or isinstance(labels, tuple):
         raise ValueError(f"These predictions need one array of labels, and have none. {way_out}")
+    if labels.shape == logits.shape[:-1] and (labels != _IGNORED).any():
+        totals = torch.as_tensor(logits[labels != _IGNORED][:_ROWS_READ]).double().logsumexp(-1)
+        if totals.abs().max() < _NORMALISED:
+            raise ValueError(
+                "These predictions are log-probabilities, as a model with a calibrator attached "
+                f"returns, and a fit on those would undo it. {way_out}"
+            )
     if labels.ndim == 2 and labels.shape == logits.shape[:-1]:
         top = logits.argmax(-1)
         own, following = (top == labels).sum(), (top[:, :-1] == labels[:, 1:]).sum()

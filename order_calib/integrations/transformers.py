@@ -133,6 +133,11 @@ def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | N
 
 def load(model_class: Any, name: str | os.PathLike[str], **keywords: Any) -> Any:
     """`model_class.from_pretrained(name, **keywords)`, with the calibrator that was saved there."""
+    if Path(name).is_dir() and not Path(name, keywords.get("subfolder", ""), FILE_NAME).exists():
+        raise FileNotFoundError(
+            f"{name} has no {FILE_NAME}. Attach the calibrator to the model that you save, after "
+            "any PEFT wrapper."
+        )
     place = {key: keywords[key] for key in _HUB_KEYWORDS.split() if key in keywords}
     path = transformers.utils.cached_file(name, FILE_NAME, **place)
     return attach(model_class.from_pretrained(name, **keywords), path)

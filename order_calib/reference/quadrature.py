@@ -1,6 +1,7 @@
 """Clenshaw-Curtis quadrature of any elementwise function, with Leibniz's rule for the limits."""
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -102,30 +103,46 @@ def in_chunks(
     # A GPU's random state cannot be read while a graph is captured.
     keep_state = not is_captured(like)
     for part in nodes.split(max(1, _CHUNK // max(1, like.numel()))):
-        run = functools.partial(function, integrand, part)
+        run: Function = functools.partial(function, integrand, part)
         if recompute:
+            run = _repeating(run, functools.partial(function, _with_present_names(integrand), part))
             run = functools.partial(
-                checkpoint, _repeating(run), use_reentrant=False, preserve_rng_state=keep_state
+                checkpoint, run, use_reentrant=False, preserve_rng_state=keep_state
             )
         with set_checkpoint_early_stop(False):
             result = run(like, *rest)
         yield result
 
 
-def _repeating(run: Function) -> Function:
-    """`run`, which must give the same bits at every call. Only their checksum is kept."""
-    checksums = []
+def _with_present_names(function: Function) -> Function:
+    """A copy whose variables keep their values, though a loop around it moves on."""
+    if not isinstance(function, types.FunctionType):
+        return function
+    empty = types.CellType()
+    cells = [
+        c if c == empty else types.CellType(c.cell_contents) for c in function.__closure__ or ()
+    ]
+    twin = types.FunctionType(
+        function.__code__, dict(function.__globals__), None, function.__defaults__, tuple(cells)
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _repeating(run: Function, again: Function) -> Function:
+    """`run` and from then on `again`, which must give the same bits. Only a checksum is kept."""
+    checksums: list[Tensor] = []
 
     def call(*args: Tensor | None) -> Tensor:
-        result = run(*args)
+        result = (again if checksums else run)(*args)
         if result.requires_grad and can_read(result):
             checksums.append(result.detach().flatten().view(torch.int16).cumsum(0).sum())
             if len(checksums) > 1 and checksums.pop() != checksums[0]:
                 raise RuntimeError(
                     "The integrand gave other values in the backward pass than in the forward "
                     "pass, so its gradient would be wrong. Keep it deterministic, leave what it "
-                    "reads unchanged until then, and bind a loop's variable, as in "
-                    "`lambda t, k=k: g(t) * k`."
+                    "reads unchanged until then, and in any function that it calls, bind a "
+                    "loop's variable, as in `lambda t, k=k: g(t) * k`."
                 )
         return result
 

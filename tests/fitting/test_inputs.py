@@ -321,6 +321,8 @@ def test_what_a_trainer_predicts():
     assert_same_bits(predicted(x, labels)(X), oc.fit(x, labels)(X))
     with pytest.raises(ValueError, match="each next label"):
         predicted(x, np.roll(x.argmax(-1), 1, 1))
+    with pytest.raises(ValueError, match="calibrator attached"):
+        predicted(X.log_softmax(1).numpy(), LABELS.numpy())
     for spans in (None, (labels, labels)):
         with pytest.raises(ValueError, match="one array of labels"):
             predicted((x, x), spans)

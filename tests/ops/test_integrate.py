@@ -176,11 +176,12 @@ def test_a_changed_integrand_is_called(backend):
 
 
 @pytest.mark.parametrize("factors", [(2, 3), (1, -1), (1, 1 + 1e-6)], ids=str)
-def test_a_loops_variable_must_be_bound(factors):
+def test_a_loops_variable_further_in_must_be_bound(factors):
     a, x = torch.tensor(1.5, requires_grad=True), torch.tensor([-2.0, 2.0])
     late, bound = [], []
     for k in factors:
-        late.append(oc.integrate(lambda t: (a * t).cos() * k, x))  # noqa: B023
+        inner = lambda t: (a * t).cos() * k  # noqa: B023, E731
+        late.append(oc.integrate(lambda t: inner(t), x))  # noqa: B023
         bound.append(oc.integrate(lambda t, k=k: (a * t).cos() * k, x))
     with pytest.raises(RuntimeError, match=r"other values in the backward pass.*k=k"):
         late[0][1].backward()
@@ -189,6 +190,13 @@ def test_a_loops_variable_must_be_bound(factors):
         torch.testing.assert_close(
             torch.autograd.grad(bound[0][1], a, retain_graph=True)[0], expected
         )
+
+
+def test_a_closure_keeps_the_variables_of_its_forward_pass():
+    a, x, total = torch.zeros(3, requires_grad=True), torch.tensor(2.0), 0
+    for i in range(3):
+        total = total + oc.integrate(lambda t: a[i] * t**i, x)  # noqa: B023
+    torch.testing.assert_close(torch.autograd.grad(total, a)[0], torch.tensor([2, 2, 8 / 3]))
 
 
 def test_a_step_between_the_passes_is_refused():
