@@ -149,3 +149,12 @@ def test_a_fit_on_skewed_rows_adapts_back_to_even_ones(shares):
     calibrator, (x, labels, truth) = oc.fit(*rows(shares)[:2]), rows([1] * len(shares))
     for adapted in (oc.adapt(calibrator, [1] * len(shares)), oc.adapt(calibrator, scores=x)):
         assert oc.metrics.nll(adapted(x), labels) < 1.12 * oc.metrics.nll(truth, labels)
+
+
+@pytest.mark.parametrize("name", ["auto", "freed", "two-columns", "paper-oi"])
+def test_an_adapted_calibrator_compiles_to_one_graph(name):
+    torch.compiler.reset()
+    calibrator, x = fitted(name), scores_for(name, 9, 1)[0]
+    adapted = oc.adapt(calibrator, torch.arange(calibrator.num_classes) + 1)
+    compiled = torch.compile(adapted, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), adapted(x))

@@ -309,10 +309,10 @@ def test_the_list_that_a_multilabel_estimator_returns():
 
 
 def test_what_a_trainer_predicts():
-    from transformers.trainer_utils import PredictionOutput
+    utilities = pytest.importorskip("transformers.trainer_utils")
 
     def predicted(logits, labels):
-        return oc.fit(PredictionOutput(logits, labels, {}))
+        return oc.fit(utilities.PredictionOutput(logits, labels, {}))
 
     x, labels = X.numpy(), LABELS.numpy()
     for logits in (x, (x, -x)):
