@@ -5,9 +5,10 @@ Needs `transformers`, and a CSV file of texts that the model was not trained on.
 """
 
 import argparse
+import csv
+import random
 from pathlib import Path
 
-import pandas as pd
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
@@ -25,9 +26,10 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     args = parser.parse_args()
 
-    table = pd.read_csv(args.table, dtype={"text": str}, keep_default_na=False)
-    table = table.sample(frac=1, random_state=0)
-    texts, labels = table["text"].tolist(), torch.tensor(table["label"].tolist())
+    with args.table.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    random.Random(0).shuffle(rows)
+    texts, labels = [row["text"] for row in rows], torch.tensor([int(row["label"]) for row in rows])
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForSequenceClassification.from_pretrained(args.model)
     loader = (

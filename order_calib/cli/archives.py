@@ -46,7 +46,10 @@ def read_splits(path: Path, request: Request) -> dict[str, Split]:
 def read_arrays(path: Path) -> dict[str, Any]:
     """A list of batches is joined, and an array that stands alone is named "logits"."""
     try:
-        return {name: _joined(value) for name, value in _named(_load(path)).items()}
+        for name, value in (arrays := _named(_load(path))).items():
+            if isinstance(value, tuple | list) and value and isinstance(value[0], Tensor):
+                arrays[name] = torch.cat([torch.atleast_1d(batch) for batch in value])
+        return arrays
     except Exception as error:  # each library has its own kinds
         reason = f"holds objects. {CONVERT}" if "pickle" in repr(error).lower() else repr(error)
         raise ValueError(f"{path} is cut short, or has no usable arrays: {reason}") from None
@@ -73,11 +76,6 @@ def _named(content: Any) -> dict[str, Any]:
         if len(content) in (2, 3) and not (as_array(content[1]) % 1).any():
             return dict(zip(("logits", "labels", "sample_weight"), content, strict=False))
     return {"logits": content}
-
-
-def _joined(value: Any) -> Any:
-    are_batches = isinstance(value, tuple | list) and value and isinstance(value[0], Tensor)
-    return torch.cat([torch.atleast_1d(batch) for batch in value]) if are_batches else value
 
 
 def as_array(value: Any) -> np.ndarray:

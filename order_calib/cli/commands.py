@@ -1,13 +1,13 @@
 """What each command does. Each returns its result for --json, and as text."""
 
+import csv
 import warnings
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import order_calib as oc
 from order_calib import files, storage
-from order_calib.cli import archives, check, data, evaluation, names
+from order_calib.cli import archives, data, evaluation, names
 from order_calib.cli.evaluation import Result
 from order_calib.cli.split import Request, Split
 from order_calib.labelled import Batch
@@ -80,12 +80,8 @@ def run_evaluate(args: Namespace) -> Result:
 def run_export(args: Namespace) -> Result:
     if args.output.suffix.lower() != ".onnx":
         raise ValueError(f"{args.output} must end in .onnx.")
-    oc.export_onnx(_load(args.calibrator), args.output)
+    oc.export_onnx(oc.load(args.calibrator), args.output)
     return {"output": str(args.output)}, f"Wrote {args.output}, which agrees in onnxruntime."
-
-
-def run_check(args: Namespace) -> Result:
-    return (result := check.run_check()), check.describe(result)
 
 
 def _shown(split: Split, result: dict[str, Any], *paragraphs: str) -> Result:
@@ -100,6 +96,8 @@ def _shown(split: Split, result: dict[str, Any], *paragraphs: str) -> Result:
 def _request(args: Namespace, **known: Any) -> Request:
     columns = {role: wanted for role in names.OPTIONS if (wanted := vars(args).get(f"as {role}"))}
     options = {name: value for name, value in vars(args).items() if name in vars(Request())}
+    if args.class_names:
+        options["class_names"] = [name.strip() for name in next(csv.reader([args.class_names]))]
     return Request(**options | known, columns=columns)
 
 
@@ -108,18 +106,15 @@ def _reading(args: Namespace, split: Split) -> dict[str, Any]:
     reading = {k: vars(args)[k] for k in ("dim", "ignore_index", "multilabel", "probabilities")}
     if split.probabilities and args.probabilities is None:
         reading["probabilities"] = True
-    _check_kind(split, reading, "Say which they are with --probabilities or --logits.")
+    way = "For logits, pass --logits. Of several models' columns, name one with --score-columns."
+    unsaid = "Say which they are with --probabilities or --logits."
+    _check_kind(split, reading, way if reading["probabilities"] else unsaid)
     return reading
 
 
-def _load(path: Path) -> oc.Calibrator:
-    if not isinstance(found := oc.load(path), oc.Calibrator):
-        raise ValueError(f"{path} holds a bare {type(found).__name__}, and no result of fit.")
-    return found
-
-
 def _calibrator_and_split(args: Namespace, scored: bool) -> tuple[oc.Calibrator, Split]:
-    calibrator = _load(args.calibrator)
+    if not isinstance(calibrator := oc.load(args.calibrator), oc.Calibrator):
+        raise ValueError(f"{args.calibrator} is a bare {type(calibrator).__name__}, and no fit.")
     reading: dict[str, Any] = {"dim": calibrator.dim, "multilabel": calibrator.multilabel}
     classes = calibrator.class_names or ()
     width = 1 if calibrator.binary else calibrator.num_classes
@@ -129,11 +124,6 @@ def _calibrator_and_split(args: Namespace, scored: bool) -> tuple[oc.Calibrator,
         request.known_columns = classes[1:] if is_column else ()
         request.class_names = request.class_names or (None if is_column else classes)
     *_, split = data.read(args.data, request).values()
-    if split.width(calibrator.dim) != width:
-        raise ValueError(
-            f"{args.calibrator} takes {'one score a row' if width == 1 else f'{width} classes'}, "
-            f"and {args.data} has {split.width(calibrator.dim)}: {split.listed('scores')}."
-        )
     if args.probabilities not in (None, calibrator.probabilities):
         raise ValueError(f"{args.calibrator} was fitted on the other of logits and probabilities.")
     reading["probabilities"] = calibrator.probabilities or args.probabilities

@@ -55,6 +55,9 @@ def _is_table(path: Path) -> bool:
 def _name_classes(split: Split, request: Request) -> None:
     """By the option, or else as the file and any calibrator agree."""
     width, own, known = split.width(request.dim), split.class_names, request.known_columns
+    if request.known_width not in (0, width):
+        takes = "one score a row" if request.known_width == 1 else f"{request.known_width} classes"
+        raise ValueError(f"The calibrator takes {takes}, and {split.listed('scores')} has {width}.")
     count = width if request.multilabel else max(width, 2)
     if request.class_names and len(request.class_names) != count:
         raise ValueError(f"{split.path} has {count} classes. --class-names needs one for each.")

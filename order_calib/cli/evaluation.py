@@ -54,8 +54,11 @@ def evaluate(args: Namespace, calibrator: oc.Calibrator, split: Split) -> Result
 def audit(args: Namespace, split: Split, reading: dict[str, Any]) -> Result:
     """Holds the ECE of the raw scores against what chance alone would give them."""
     result, table = _compare(args, {"Before": split.scores}, split, reading)
-    ece = result["before"]["ece"]
-    floor = result["comparison"]["metrics"]["Before"]["ece_if_calibrated"]["high"]
+    found = result["comparison"]["metrics"]["Before"]
+    ece, floor = found["ece"]["value"], found["ece_if_calibrated"]["high"]
+    if "auroc" in found and (found["auroc"]["value"] <= 0.5 or found["auroc"]["low"] <= 0.5):
+        verdict = "By its AUROC the score may be no better than chance, which no calibration mends."
+        return result | {"likely_to_help": False}, f"{table}\n\n{verdict} Check it and the labels."
     likely, where = ("is likely", "above") if ece > floor else ("is not likely", "within")
     chance = f"the {floor:.2%} that perfect probabilities can show by chance on these rows"
     verdict = f"Calibration {likely} to help: the ECE of {ece:.2%} is {where} {chance}."

@@ -42,19 +42,31 @@ def as_classes(split: Split, request: Request) -> np.ndarray:
     classes = () if request.multilabel else split.class_names or ()
     words, places = distinct(split.arrays["labels"])
     used = ~np.isin(words, [*BLANK, str(request.ignore_index)]) | np.isin(words, list(classes))
-    numbering = _numbering(set(words[used].tolist()), classes, count)
+    seen = words[used].tolist()
+    numbering = _numbering(set(seen), classes, count)
     spellings = [list(map(str, numbering)), list(map(_plainly, classes))]
     if count == 2:
         turned = tuple(map(names.bare, classes[::-1])) in _NO_AND_YES
         spellings += [list(pair[::-1] if turned else pair) for pair in _NO_AND_YES]
+    # The label that a lone score is named after, as in prob_spam, is its positive class.
+    is_lone = split.table and split.width(request.dim) == 1 and not request.multilabel
+    title = split.table.roles["scores"][0].name if is_lone else ""
+    named = [w for w in seen if names.score_stem(title) and names.find([title], [w]) == [0]]
+    turn = [word for word in seen if word not in named] + named
+    spellings += [turn] if named and len(turn) == 2 and not classes else []
     readings = [np.array(names.find(words.tolist(), spelling)) for spelling in spellings]
     best = min(readings, key=lambda found: (found[used] < 0).sum())
     for place in np.argwhere((used & (best < 0))[places])[:1]:
+        word = str(words[places[tuple(place)]])[:40]
+        way = f"--ignore-index {word} leaves such rows out. " * word.removeprefix("-").isdigit()
         raise ValueError(
-            f"Row {place[0]} has the label {str(words[places[tuple(place)]])[:40]!r}, and the "
-            f"classes are {names.listed(classes or spellings[0])}, or their numbers from 0. "
+            f"Row {place[0]} has the label {word!r}, and the classes are "
+            f"{names.listed(classes or spellings[0])}, or their numbers from 0. {way}"
             "--class-names gives other names, and for one score the positive one is last."
         )
+    # A number in a name may only count the columns, so --class-names overrules it.
+    if named and not best[words == named[0]].all() and not (classes and named[0].isdigit()):
+        raise ValueError(f"{title!r} names a negative class. Add --class-names {','.join(turn)!r}")
     if numbering != range(count):
         split.notes.append(f"The labels of the classes are {names.listed(spellings[0])}.")
     if blank := (np.isin(words, BLANK) & ~used)[places].sum():

@@ -1,5 +1,4 @@
 import argparse
-import csv
 import json
 import os
 import re
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from order_calib import interrupts
-from order_calib.cli import commands, names
+from order_calib.cli import check, commands, names
 from order_calib.fitting.options import METHODS
 
 # The library's messages name its keywords, and the command's name its options.
@@ -19,7 +18,6 @@ _OPTIONS = {
     "probabilities=False": "--logits",
     "multilabel=True": "--multilabel",
     "keep_predictions=False": "--no-keep-predictions",
-    "keep_predictions=True": "--keep-predictions",
     "ignore_index": "--ignore-index",
     "max_rows": "--max-rows",
 }
@@ -40,7 +38,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     export = choices.add_parser("export", help="write an ONNX model from scores to probabilities")
     choices.add_parser("check", help="compare each backend with the reference")
     for name, command in choices.choices.items():
-        command.set_defaults(run=getattr(commands, f"run_{name}"))
+        command.set_defaults(run=getattr(check if name == "check" else commands, f"run_{name}"))
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     for command, count in ((apply, None), (evaluate, "?"), (export, None)):
         command.add_argument("calibrator", type=Path, nargs=count, help="a file that fit wrote")
@@ -73,15 +71,11 @@ def _add_input(command: argparse.ArgumentParser) -> None:
     despite = "the input is logits, although it looks like probabilities"
     add("--logits", dest="probabilities", action="store_const", const=False, help=despite)
     in_order = "the labels' names in the order of the scores; for one score, the positive one last"
-    add("--class-names", type=_class_names, metavar="A,B", help=in_order)
+    add("--class-names", metavar="A,B", help=in_order)
     for role, (flag, meaning) in names.OPTIONS.items():
         if role != "segments" or command.prog.endswith("evaluate"):
             table(flag, dest=f"as {role}", metavar="COLUMNS", action="append", help=meaning)
     table("--encoding", help="that of a text which is not UTF-8, UTF-16 or UTF-32")
-
-
-def _class_names(text: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([text]), [])]
 
 
 def _with_options(text: str) -> str:

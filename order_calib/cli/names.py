@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 # Each role of a column, the option that gives it, and what that means.
@@ -84,28 +84,23 @@ def numbers(names: Sequence[str]) -> list[int] | None:
     return [int(match[2]) for match in found] if alike else None
 
 
-def bare(name: str) -> str:
+def bare(name: str, spell: Callable[[str], str] = fold) -> str:
     """The class that a column stands for: "cat" for `prob_cat`, `cat_logit` or `y_cat`."""
     patterns = (*_MARKED, _LABEL_OF_A_CLASS, r"class[_.:\s]+(?P<rest>.+)")
-    return next((m["rest"] for p in patterns if (m := re.fullmatch(p, fold(name)))), fold(name))
+    matches = (re.fullmatch(pattern, spell(name), re.IGNORECASE) for pattern in patterns)
+    return next((match["rest"] for match in matches if match), spell(name))
 
 
 def find(wanted: Sequence[str], among: Sequence[str]) -> list[int]:
     """Where each name is: as it is spelled, or else by `fold` or `bare`. -1 unless one fits."""
     found = [-1] * len(wanted)
-    for spell in (str.strip, fold, bare):
+    for spell, theirs in ((str.strip,) * 2, (fold, fold), (fold, bare), (bare, fold), (bare, bare)):
         places: dict[str, int] = {}
-        for place, name in enumerate(map(spell, among)):
+        for place, name in enumerate(map(theirs, among)):
             places[name] = -1 if name in places else place
         for i, name in enumerate(wanted):
             found[i] = places.get(spell(name), -1) if found[i] < 0 else found[i]
     return found
-
-
-def find_all(wanted: Sequence[str], among: Sequence[str]) -> list[int]:
-    """As `find`, if each name has a place of its own. Otherwise nothing."""
-    found = find(wanted, among)
-    return found if len(set(found) - {-1}) == len(wanted) else []
 
 
 def listed(names: Sequence[str]) -> str:

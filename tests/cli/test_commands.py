@@ -16,7 +16,6 @@ import torch
 
 import order_calib as oc
 from order_calib.cli import data
-from order_calib.cli.check import run_check
 from order_calib.cli.main import main
 from tests.samples import miscalibrated
 
@@ -451,12 +450,14 @@ def test_check_passes_as_a_module():
     assert json.loads(printed)["passed"]
 
 
-def test_check_notices_wrong_kernels():
+def test_check_notices_wrong_kernels(run, monkeypatch):
     class Idle:
         def __getattr__(self, name):
             return lambda *args: 0
 
-    assert not run_check([oc.backends.Backend("idle", Idle())])["passed"]
+    monkeypatch.setattr(oc.backends, "available", lambda: [oc.backends.Backend("idle", Idle())])
+    status, out, _ = run("check")
+    assert status == 1 and out.endswith("FAILED.\n")
 
 
 @pytest.mark.parametrize(

@@ -300,11 +300,9 @@ def test_a_blank_label_is_left_out_and_counted(read, apart):
     ],
 )
 def test_a_confidence_is_one_score_for_being_right(read, header, labels, options):
-    said = np.roll(labels, 1)
-    split = read(pd.DataFrame(dict(zip(header, [labels, said, P.max(1)], strict=True))), **options)
-    np.testing.assert_array_equal(
-        np.c_[split.scores, split.labels], np.c_[P.max(1), labels == said]
-    )
+    said, sure = np.roll(labels, 1), P.max(1).clip(1 / len(set(labels)))
+    split = read(pd.DataFrame(dict(zip(header, [labels, said, sure], strict=True))), **options)
+    np.testing.assert_array_equal(np.c_[split.scores, split.labels], np.c_[sure, labels == said])
 
 
 def test_a_score_of_two_classes_is_for_class_1_beside_predictions(read):

@@ -14,9 +14,6 @@ _SEPARATORS = "\t;,| "  # a space stands for any run of spaces
 _IN_A_ROW = re.compile(r"(?i)-\d+|-?\d*[.,]\d+(e.*)?|#?n/?a|null|none")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
-# The line on which a record starts, the line after it, and its cells.
-Record = tuple[int, int, list[str]]
-
 
 class Layout(NamedTuple):
     dialect: dict[str, Any]  # for csv.reader
@@ -27,7 +24,8 @@ class Layout(NamedTuple):
     numeric: list[int]
 
 
-def records(lines: Sequence[str], first: int, **dialect: Any) -> Iterator[Record]:
+def records(lines: Sequence[str], first: int, **dialect: Any) -> Iterator[tuple[int, int, list]]:
+    """The line on which each record starts, the line after it, and its cells."""
     csv.field_size_limit(_LONGEST_CELL)
     rest, start = itertools.islice(lines, first, None), first
     reader = csv.reader(map(str.strip, rest) if dialect["delimiter"] == " " else rest, **dialect)
@@ -63,13 +61,16 @@ def _read_as(lines: list[str], separator: str, quoting: int) -> tuple[tuple, Lay
     if separator == " " and 2 * len(numeric) <= width:
         return None
     header, start = _header(found, rows, numeric, separator == " ")
-    decimal = _decimal([row[i].strip() for row in rows for i in numeric], separator)
+    numbers = [row[i].strip() for row in rows for i in numeric if is_number(row[i])]
+    commas, points = ([cell for cell in numbers if mark in cell] for mark in ",.")
+    could_be_thousands = separator != ";" and all(map(_THOUSANDS.fullmatch, commas))
+    decimal = "," if len(commas) > len(points) and not could_be_thousands else "."
     merit = (1, bool(header), len(numeric) * len(rows), -width) if numeric else (0, width > 1)
     return (*merit, len(rows)), Layout(dialect, decimal, header, start, width, numeric)
 
 
 def _header(
-    found: list[Record], rows: list[list[str]], numeric: list[int], spaced: bool
+    found: list[tuple], rows: list[list[str]], numeric: list[int], spaced: bool
 ) -> tuple[list[str] | None, int]:
     """The line with the most names above the first full row, and where the rows start."""
     width, candidates = len(rows[0]), list[tuple[tuple[bool, int], int, list[str]]]()
@@ -107,12 +108,6 @@ def _numbers_classes(rows: list[list[str]], numeric: list[int]) -> bool:
         return bool(rest) and first not in rest
     whole_below = not rest or any(cell.lstrip("-").isdigit() for row in rest for cell in row)
     return not whole_below and (counts or len(set(filter(str.isdigit, first))) == len(first) > 1)
-
-
-def _decimal(cells: list[str], separator: str) -> str:
-    commas, points = ([c for c in cells if mark in c and is_number(c)] for mark in ",.")
-    could_be_thousands = separator != ";" and all(map(_THOUSANDS.fullmatch, commas))
-    return "," if len(commas) > len(points) and not could_be_thousands else "."
 
 
 def _has_role(cells: list[str]) -> bool:

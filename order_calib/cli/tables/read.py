@@ -7,9 +7,9 @@ import torch
 
 from order_calib.cli import labels, names
 from order_calib.cli.split import Request, Split
-from order_calib.cli.tables import parquet, text
+from order_calib.cli.tables import parquet, roles, text
 from order_calib.cli.tables.join import join
-from order_calib.cli.tables.roles import by_number, find_scores, listed, name_roles
+from order_calib.cli.tables.roles import by_name, by_number, listed, option, question
 from order_calib.cli.tables.table import Column, Table, titles
 
 
@@ -18,7 +18,7 @@ def read(path: Path, request: Request, split: Split | None, given: np.ndarray | 
     paths = [None if split else path, request.labels if given is None else None]
     tables = [_open(each, request.encoding) for each in paths if each]
     for table in tables:
-        name_roles(table, tables, request)
+        roles.name_roles(table, tables, request)
     split = split or _scores(tables[0], tables[-1].roles["labels"], given, request)
     found, segments = dict[str, list[Column]](), tables[0].roles["segments"]
     for table in tables:
@@ -59,12 +59,14 @@ def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request
     if not request.multilabel and (truth or given is not None):
         words = labels.distinct(truth[0].text() if given is None else given)[0]
         seen = sorted(set(words.tolist()) - {*labels.BLANK, str(request.ignore_index)})
-    columns = table.roles["scores"] or find_scores(table, request, seen)
-    order = names.find_all(request.known_columns, [column.name for column in columns])
-    columns = [columns[i] for i in order] if len(order) == len(columns) else columns
+    columns = table.roles["scores"] or roles.find_scores(table, request, seen)
+    ordered = by_name(request.known_columns, columns)
+    columns = ordered if len(ordered) == len(columns) else columns
     table.roles["scores"], own = columns, titles(columns)
     if len(set(own)) < len(own):
         raise ValueError(f"{table.path} has two columns named {max(own, key=own.count)!r}.")
+    if {True, False} <= set(map(names.says_probabilities, own)):
+        raise ValueError(f"{listed(columns)} mix logits and probabilities. Name one kind.")
     for column in columns:
         wrong = np.isnan(column.numbers).reshape(len(column.cells), -1).any(1)
         table.refuse(column, wrong, f"which is not a number like -1{column.decimal or '.'}25.")
@@ -73,7 +75,10 @@ def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request
         raise ValueError(f"There are {len(scores)} rows and {len(given)} labels. {table.gap}")
     split = Split(table.path, scores, all(map(names.says_probabilities, own)), table=table)
     if len(own) > 1 or request.multilabel:
-        split.class_names = own if table.has_header else None
+        # A mark is no part of a class's name, unless the labels have it too.
+        bare = [names.bare(c.name, str.strip) for c in columns if names.score_stem(c.name)]
+        is_marked = 1 < len(set(bare) - set(own)) == len(own) and not set(own) & set(seen)
+        split.class_names = (bare if is_marked else own) if table.has_header else None
     elif given is None and _is_confidence(table, request, len(seen)):
         split.class_names = names.WRONG_AND_RIGHT
         split.notes.append("The score is for whether the prediction is right.")
@@ -84,24 +89,29 @@ def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request
 
 def _is_confidence(table: Table, request: Request, classes: int) -> bool:
     """One score beside predictions is their confidence, unless it may be that of class 1."""
-    roles, fitted_so = table.roles, request.class_names == names.WRONG_AND_RIGHT
-    shown = classes > 2 or names.kind(roles["scores"][0].name) == "confidence"
+    own, fitted_so = table.roles, request.class_names == names.WRONG_AND_RIGHT
+    shown = classes > 2 or names.kind(own["scores"][0].name) == "confidence"
     if fitted_so or (shown and not request.known_width):
         named = [column for column in table.free() if names.kind(column.name) == "predictions"]
-        roles["predictions"] = roles["predictions"] or named
-        if request.scored and (fitted_so or named) and len(roles["predictions"]) != 1:
+        is_assumed = named and not (fitted_so or own["predictions"])
+        if is_assumed and classes <= 2 and own["scores"][0].numbers.min() < 0.5:
+            yes, no = (option(role, table, named[0]) for role in ("not used", "predictions"))
+            doubt = "a top class of two is never under 0.5, so is the score for the positive class?"
+            raise question(table, doubt, [f"{yes} (if so)", no])
+        own["predictions"] = own["predictions"] or named
+        if request.scored and (fitted_so or named) and len(own["predictions"]) != 1:
             raise ValueError(f"{table.path}: name its predictions with --prediction-column.")
-    return bool(roles["predictions"])
+    return bool(own["predictions"])
 
 
 def _in_class_order(columns: list[Column], split: Split) -> list[Column]:
     """A multi-label table's columns of labels, by their names if the classes have any."""
     own, classes = [column.name for column in columns], split.class_names or ()
-    order = names.find_all(classes, own)
+    order = by_name(classes, columns)
     partly_named = not order and max(names.find(classes, own), default=-1) >= 0
     if len(own) != split.scores.shape[-1] or (partly_named and not names.numbers(own)):
         raise ValueError(
             f"The labels {listed(columns)} do not match the scores {split.listed('scores')}. "
             "Name one for each with --label-column."
         )
-    return [columns[i] for i in order] or by_number(columns)
+    return order or by_number(columns)

@@ -13,6 +13,7 @@ from order_calib.cli.tables.table import Column, Table, titles
 
 # These may have the role, or be a patient's weight and an arm of a trial.
 _DOUBTFUL = {"weight": "weights", "group": "groups"}
+_SETS = "there is more than one set of scores."
 
 
 def name_roles(table: Table, tables: list[Table], request: Request) -> None:
@@ -54,7 +55,15 @@ def _known(table: Table, request: Request) -> list[Column]:
     """The columns that a calibrator's names find, unless one more is numbered like them."""
     known, among = list(request.known_columns), table.free()
     among = [c for c in among if not (request.multilabel and names.kind(c.name, True) == "labels")]
-    found = [among[i] for i in names.find_all(known, [column.name for column in among])]
+    if len(known) == request.known_width == 1:
+        if found := [c for c in among if list(map(names.fold, c.parts)) == [names.fold(*known)]]:
+            return found
+        text = f"the calibrator was fitted on {known[0]!r}, which is none of {listed(among)}."
+        raise question(table, text, ["--score-columns with the name of that model's score"])
+    first = by_name(known, among)
+    found = by_name(known, [column for column in among if names.score_stem(column.name)]) or first
+    if first and not set(first) & set(found):
+        raise question(table, _SETS, [option("scores", table, *s) for s in (found, first)])
     if found and any(names.numbers([found[0].name, c.name]) for c in set(among) - set(found)):
         return []
     return found or [column for column in among if known and column.parts == known]
@@ -79,8 +88,7 @@ def find_scores(table: Table, request: Request, labels: list[str]) -> list[Colum
     if patterns or len(marked) == 1 or len(numeric) == 1:
         return marked[0] if marked and not patterns else numeric
     if marked:
-        answers = [option("scores", table, *columns) for columns in marked]
-        raise question(table, "there is more than one set of scores.", answers)
+        raise question(table, _SETS, [option("scores", table, *columns) for columns in marked])
 
     kinds = {column: names.kind(column.name) for column in table.free()}
     unmarked = by_number([column for column in numeric if kinds[column] in ("", "labels")])
@@ -95,8 +103,10 @@ def find_scores(table: Table, request: Request, labels: list[str]) -> list[Colum
     predicted = table.roles["predictions"] or "predictions" in kinds.values()
     if len(lone) == 1 and (predicted or (count <= 2 and kinds[lone[0]] == "score")):
         return lone
-    answers = [option("scores", table, c) for c in numeric if len(c.parts) > 1 or count == 2]
-    if each := by_number([column for column in numeric if len(column.parts) == 1]):
+    each = [c for c in unmarked if len(c.parts) == 1 and names.says_probabilities(c.name) is None]
+    alone = count == 2 or request.known_width == 1 or len(each) < 2
+    answers = [option("scores", table, c) for c in numeric if len(c.parts) > 1 or alone]
+    if len(each) > 1:
         answers.append(f"{option('scores', table, *each)} (less any that is no class)")
     shown = listed(numeric) + f", and the labels {names.listed(labels)}" * bool(labels)
     raise question(table, f"which are the scores? It has numbers in {shown}.", answers)
@@ -123,6 +133,12 @@ def _matches(table: Table, choice: str) -> list[Column]:
         return [columns[int(choice)]]
     pattern = ".*".join(map(re.escape, names.fold(choice).split("*")))
     return by_number([c for c in columns if re.fullmatch(pattern, names.fold(c.name))])
+
+
+def by_name(wanted: Sequence[str], columns: list[Column]) -> list[Column]:
+    """A column of its own for each name, or else nothing."""
+    found = names.find(wanted, [column.name for column in columns])
+    return [columns[i] for i in found] if len(set(found) - {-1}) == len(wanted) else []
 
 
 def by_number(columns: list[Column]) -> list[Column]:
