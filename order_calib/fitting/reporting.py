@@ -38,7 +38,7 @@ def write_report(
     metrics = {name: row for name, row in grades.items() if all(map(math.isfinite, row.values()))}
     fields: dict[str, Any] = {"method": "temperature"}
     baseline, losses = view.losses(named["temperature"]), view.losses(blend.outputs)
-    if blend.parts:
+    if blend.parts or method.start_name != "temperature":
         scores = {
             "temperature": folds.mean(baseline),
             method.start_name: folds.mean(view.losses(method.start)),

@@ -85,8 +85,8 @@ def fit_temperature(choices: Choices) -> Temperature:
         warning = "Every row is wrong, so only a temperature was fitted. Check the labels."
     elif observed == 0:
         warning = (
-            "Every row is right, so the temperature is set as if half a row were wrong. Fit on "
-            "more rows, which the classifier was not trained on."
+            "Every row is right, so only a prior keeps the calibrator from certainty. Fit on more "
+            "rows, which the classifier was not trained on."
         )
     else:
         return Temperature(slope, loss, flat_loss)

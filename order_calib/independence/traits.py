@@ -11,6 +11,8 @@ from order_calib.labelled import Batch, Chunk
 
 # Rows are compared with those of like confidence, in cells of this many times their count's root.
 _CELL = 2
+# Taking out one set of means disturbs the other, so both are taken out this often.
+_PASSES = 4
 
 
 class Traits(NamedTuple):
@@ -44,8 +46,7 @@ class Traits(NamedTuple):
         """Whether each row erred, less how often rows of its confidence and its kind do."""
         errors = (self.label != self.prediction).double()
         # A kind with few rows is a single cell, so its confidence is allowed for across kinds.
-        by_kind = self._cells(kinds)
-        for cells in (by_kind, self._cells(torch.zeros_like(kinds)), by_kind):
+        for cells in (self._cells(kinds), self._cells(torch.zeros_like(kinds))) * _PASSES:
             errors -= (cells.bincount(errors * self.weight) / cells.bincount(self.weight))[cells]
         return errors
 

@@ -28,7 +28,8 @@ def choose(problem: Problem, can_improve: bool) -> Method:
         return _PAPERS[options.method](problem)
     if two_sided:
         free = options.method == "auto" and (problem.lone_scores if keep is None else not keep)
-        return curves.CurvesMethod(problem, moves_zero=free and can_improve)
+        has_both = bool((problem.summary.labels == 0).any() & (problem.summary.labels == 1).any())
+        return curves.CurvesMethod(problem, moves_zero=free and has_both)
     if keep is False and can_improve and problem.folds.count > 1:
         return class_stage.after_the_better_map(problem)
     return slopes.RankSlopesMethod(problem, options.method)
