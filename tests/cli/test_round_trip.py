@@ -82,7 +82,7 @@ def save(table, path):
     return pd.DataFrame(cells).to_csv(path, sep=separator, index=False, lineterminator="\r\n")
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.product(FORMATS, FORMATS))
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(FORMATS, FORMATS)))
 def test_other_cells_are_unchanged(source, target):
     for seed in SEEDS:
         table = awkward(random.Random(f"{seed}{source}{target}"))
