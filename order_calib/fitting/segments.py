@@ -16,6 +16,8 @@ from order_calib.reference.rank_slopes import WIDEST_LOG, factors, known_depths
 # The leading ranks that are all knots, and then the knots for each factor of e in the rank.
 _EXACT_KNOTS, _KNOT_DENSITY, _FEWEST_LATER_KNOTS = 12, 3.0, 4
 _NO_MASS, _BINS = 40, 15
+# On AMD processors, torch's exp2 is four times as fast as its exp.
+_BITS_A_NAT = math.log2(math.e)
 
 
 @dataclasses.dataclass
@@ -117,11 +119,14 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, rows: Segments) -> Tensor:
-        slopes = outputs.clamp(-WIDEST_LOG, WIDEST_LOG).exp_() if rows.in_logs else outputs
+        slopes = outputs
+        if rows.in_logs:
+            slopes = outputs.clamp(-WIDEST_LOG, WIDEST_LOG).mul_(_BITS_A_NAT).exp2_()
         # As products, sums are several times faster on rows this short.
         ctx.above = slopes.new_ones(slopes.shape[-1], slopes.shape[-1]).triu()
         drops = (rows.gaps * slopes).clamp_(max=_NO_MASS)
-        ctx.mass = (drops @ -ctx.above).clamp_(min=-_NO_MASS).exp_().mul_(rows.counts)
+        bits = (drops @ (-_BITS_A_NAT * ctx.above)).clamp_(min=-_BITS_A_NAT * _NO_MASS)
+        ctx.mass = bits.exp2_().mul_(rows.counts)
         ctx.total, label_drops = ctx.mass @ ctx.above[0] + rows.top, rows.label_gaps * slopes
         ctx.lengths = (drops, label_drops) if rows.in_logs else (rows.gaps, rows.label_gaps)
         return ctx.total.log() + label_drops @ ctx.above[0]
