@@ -148,13 +148,13 @@ def _check_kind(split: Split, reading: dict[str, Any], advice: str) -> None:
         raise ValueError(f"{what} holds probabilities, by its name. {advice}")
     try:
         with split.naming_rows():
-            sum(map(batch.resemblance, batch.chunks()), Resemblance()).check(said)
+            (found := sum(map(batch.resemblance, batch.chunks()), Resemblance())).check(said)
     except WrongKindError as error:
         fault = str(error).replace("For logits, leave out probabilities=True.", _PERCENTAGES)
         fault = fault if said else f"The scores {what} look like probabilities."
         raise ValueError(f"{fault} {advice}") from None
     in_percent = (is_distribution(chunk.scores / 100).all() for chunk in batch.chunks())
-    if said is None and not (batch.binary or batch.multilabel) and all(in_percent):
+    if said is None and found.rows and all(in_percent):
         raise ValueError(f"Each row of {what} adds up to 100. {_PERCENTAGES} {advice}")
 
 

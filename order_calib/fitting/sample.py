@@ -140,7 +140,7 @@ class Sample:
         """The sample, its shape, the doublings of its mask level, and notes for the report."""
         if self.shape is None or not self._parts:
             raise ValueError(
-                "There are no rows to fit: none were given, or all are ignored or have weight 0."
+                "There are no rows to fit: none were given, or all are unlabelled or have weight 0."
             )
         self.resemblance.check(self.options.probabilities)
         self._cut()

@@ -247,6 +247,14 @@ def test_probabilities_are_known_by_their_name_and_percentages_are_refused(run):
         assert "percentages" in run("fit percent.csv -o out")[2]
 
 
+@pytest.mark.parametrize("command", ["fit {} -o new", "evaluate {}", "evaluate out {}"])
+def test_a_table_whose_labels_are_all_blank_has_no_rows(run, command):
+    run("fit data.npz -o out --method temperature")
+    name = table("logit_0,logit_1,logit_2,label", "{0},{1},{2},")
+    status, _, message = run(command.format(name))
+    assert status == 1 and "no rows" in message and "unlabelled" in message
+
+
 @pytest.mark.parametrize(
     ("header", "row"),
     [
