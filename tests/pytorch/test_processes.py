@@ -1,8 +1,5 @@
 """Two gloo processes on loopback, and data-loader workers."""
 
-import datetime
-import os
-import sys
 from unittest import mock
 
 import pytest
@@ -10,6 +7,7 @@ import torch
 from torch import distributed, nn
 
 import order_calib as oc
+from tests.pytorch.two_processes import in_two_processes
 from tests.samples import MODULES, assert_same_bits, miscalibrated, shaken
 
 X, LABELS = miscalibrated(500, 6)
@@ -27,10 +25,6 @@ def train(wrap, rows):
 
 
 def work(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     group, shard = distributed.group.WORLD, slice(130, None) if rank else slice(130)
     batches = list(zip(X[shard].split(50), LABELS[shard].split(50), strict=True))
     with pytest.raises(ValueError, match="Rank 1: Row 0 has the label"):
@@ -51,11 +45,10 @@ def work(rank, folder):
         "ece": oc.metrics.Accumulator().update(X[shard], LABELS[shard]).gathered().ece(),
     }
     torch.save(results, folder / f"{rank}.pt")
-    distributed.destroy_process_group()
 
 
 def test_two_processes_agree_with_one(tmp_path, threads):
-    torch.multiprocessing.spawn(work, (tmp_path,), 2)
+    in_two_processes(work, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_same_bits(first, second)
     threads(1)

@@ -1,17 +1,15 @@
 """FSDP, DataParallel, Lightning and TorchScript."""
 
-import datetime
 import io
-import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.distributed import device_mesh, fsdp
 
 import order_calib as oc
+from tests.pytorch.two_processes import in_two_processes
 from tests.samples import MODULES, fitted, miscalibrated, shaken
 
 X, LABELS = miscalibrated(40, 6)
@@ -49,18 +47,13 @@ def trained(wrap, rows):
 
 
 def work(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
     expected = trained(lambda model: model, slice(None))
     for wrap in (flat_shards, shards_by_parameter):
         torch.testing.assert_close(trained(wrap, slice(rank, None, 2)), expected)
-    distributed.destroy_process_group()
 
 
 def test_sharded_steps_on_two_processes_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(work, (tmp_path,), 2)
+    in_two_processes(work, tmp_path)
 
 
 def replica(module):
