@@ -148,7 +148,8 @@ def _check_kind(split: Split, reading: dict[str, Any], advice: str) -> None:
         raise ValueError(f"{what} holds probabilities, by its name. {advice}")
     try:
         with split.naming_rows():
-            (found := sum(map(batch.resemblance, batch.chunks()), Resemblance())).check(said)
+            found = sum(map(batch.resemblance, batch.chunks()), Resemblance())
+            found.check(said)
     except WrongKindError as error:
         fault = str(error).replace("For logits, leave out probabilities=True.", _PERCENTAGES)
         fault = fault if said else f"The scores {what} look like probabilities."

@@ -16,7 +16,7 @@ from order_calib.reference.rank_slopes import WIDEST_LOG, factors, known_depths
 # The leading ranks that are all knots, and then the knots for each factor of e in the rank.
 _EXACT_KNOTS, _KNOT_DENSITY, _FEWEST_LATER_KNOTS = 12, 3.0, 4
 _NO_MASS, _BINS = 40, 15
-# On AMD processors, torch's exp2 is four times as fast as its exp.
+# The losses work in base two: on an AMD EPYC, torch's exp2 is four times as fast as its exp.
 _BITS_A_NAT = math.log2(math.e)
 
 
