@@ -11,8 +11,8 @@ from torch.nn import functional
 import order_calib as oc
 from benchmarks import tables
 from benchmarks.measure import Call, Record, both_ways, check, compiled, forward, race
-from order_calib import backends
 from order_calib.reference.modules import UNIT_SLOPE
+from order_calib.runtime import backends
 
 FAMILIES = (oc.nn.OrderInvariant, oc.nn.OrderPreserving)
 SHAPES = [(65536, 10), (8192, 100), (1024, 1000), (128, 10), (128, 100), (4, 21, 128, 128)]

@@ -14,7 +14,7 @@ from torch import Tensor
 import order_calib as oc
 from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, compiled, forward, race
-from order_calib import backends
+from order_calib.runtime import backends
 
 HEADLINE = [(65536, 10), (8192, 100), (1024, 1000), (16, 50257)]
 # Among these are the widths just above each kernel's limit, where padding costs most.

@@ -11,7 +11,7 @@ from torch import Tensor
 import order_calib as oc
 from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, race
-from order_calib import backends
+from order_calib.runtime import backends
 
 _FITTED_ROWS = {10: 5000, 100: 5000, 1000: 20000, 50257: 2000}
 _SERVED_ROWS = (1, 32, 1000)

@@ -15,7 +15,7 @@ from benchmarks.measure import Record, both_ways, check, forward, race
 from benchmarks.modules import LeanModule, random_module
 from benchmarks.rows import lean_formula
 from benchmarks.serving import synthetic
-from order_calib import backends
+from order_calib.runtime import backends
 
 SHAPES = [(1, 10), (32, 10), (32, 100)]
 _FITTED_ROWS = 2000

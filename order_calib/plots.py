@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from order_calib.independence.examples import examples_of
-from order_calib.labelled import Batch
+from order_calib.data.independence.examples import examples_of
+from order_calib.data.labelled import Batch
 from order_calib.metrics import intervals, scoring
 from order_calib.metrics.bins import Bins, Curve, add_up, equal_width
 from order_calib.metrics.scoring import Claims, Probabilities

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.labelled import Batch
+from order_calib.data.labelled import Batch
 from order_calib.metrics import scoring
 
 # A server's float32 probability may be this share of itself under ours, and must still pass.

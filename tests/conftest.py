@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.emulator import harness
 from tests.quick import quick_cases
 

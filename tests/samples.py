@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 
 # Both sides of every limit in csrc/cpu/tuning.h, of each vector size and network size, and of the
 # saved order's types.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib.backends import Backend
+from order_calib.runtime.backends import Backend
 from tests.samples import FITS, assert_same_bits, fitted, scores_for
 
 SKEWED = torch.tensor([0.6, 0.25, 0.1, 0.04, 0.01])

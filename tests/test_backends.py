@@ -10,8 +10,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import order_calib as oc
-from order_calib import backends
-from order_calib.precision import without_autocast
+from order_calib.runtime import backends
+from order_calib.runtime.precision import without_autocast
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from order_calib import labelled
 from order_calib.cli.split import Request, Split
+from order_calib.data import labelled
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 CONVERT = (

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 import order_calib as oc
-from order_calib import backends
-from order_calib.backends import Backend
 from order_calib.maps.curves import Curves
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import Sizes
+from order_calib.runtime import backends
+from order_calib.runtime.backends import Backend
 
 # One width for each design of the row kernels.
 _WIDTHS = (2, 3, 10, 100, 1000, 4096, 5000)

@@ -6,13 +6,14 @@ from argparse import Namespace
 from typing import Any
 
 import order_calib as oc
-from order_calib import files, storage
+from order_calib import storage
 from order_calib.cli import archives, data, evaluation, names
 from order_calib.cli.evaluation import Result
 from order_calib.cli.split import Request, Split
-from order_calib.labelled import Batch
+from order_calib.data.labelled import Batch
+from order_calib.data.resemblance import Resemblance, WrongKindError, is_distribution
 from order_calib.metrics import scoring
-from order_calib.resemblance import Resemblance, WrongKindError, is_distribution
+from order_calib.storage import files
 
 # The classes of one score are named after its column, so that it can be found again.
 _NEGATIVE = "not "

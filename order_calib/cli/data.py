@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from order_calib import files
 from order_calib.cli import archives, labels, names
 from order_calib.cli.split import Request, Split
+from order_calib.storage import files
 
 
 def read(path: Path, request: Request | None = None) -> dict[str, Split]:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 import order_calib as oc
-from order_calib import files
 from order_calib.cli.split import Split
-from order_calib.independence.examples import examples_of
-from order_calib.independence.folds import deal
-from order_calib.labelled import Batch
+from order_calib.data.independence.examples import examples_of
+from order_calib.data.independence.folds import deal
+from order_calib.data.labelled import Batch
 from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
+from order_calib.storage import files
 
 Result = tuple[dict[str, Any], str]
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from order_calib import interrupts
-from order_calib.cli import check, commands, names
+from order_calib.cli import check, commands, interrupts, names
 from order_calib.fitting.options import METHODS
 
 # The library's messages name its keywords, and the command's name its options.

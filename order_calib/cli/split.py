@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from order_calib import labelled
 from order_calib.cli import names
+from order_calib.data import labelled
 
 
 @dataclasses.dataclass

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from order_calib.data.independence.examples import find_examples
+from order_calib.data.independence.folds import Folds
 from order_calib.fitting import methods, processes, reporting, sample
 from order_calib.fitting.bias import fit_bias, proportions
 from order_calib.fitting.options import Options
@@ -17,8 +19,6 @@ from order_calib.fitting.progress import with_progress
 from order_calib.fitting.shrink import shrink
 from order_calib.fitting.start import Start, adapted_start
 from order_calib.fitting.temperature import fit_temperature
-from order_calib.independence.examples import find_examples
-from order_calib.independence.folds import Folds
 from order_calib.maps.calibrator import Calibrator
 from order_calib.nn.layers import Hidden
 

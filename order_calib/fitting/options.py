@@ -5,10 +5,10 @@ import math
 import operator
 from collections.abc import Sequence
 
-from order_calib import checks
 from order_calib.maps.baselines import MAX_MEMBERS
 from order_calib.maps.calibrator import checked_names
 from order_calib.nn.layers import Hidden, hidden_widths
+from order_calib.runtime import checks
 
 # Wider rows get a head, and are refused by the methods whose size is their square.
 MAX_SORTED = 4096

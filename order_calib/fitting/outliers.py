@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from order_calib.data.labelled import UNKNOWN
 from order_calib.fitting.summary import Summary, row_name
-from order_calib.labelled import UNKNOWN
 
 # Outliers are at most this share of the labels, and this many times deeper than any other label and
 # than a modest lead.

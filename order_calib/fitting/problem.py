@@ -3,10 +3,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from order_calib.data.independence.folds import Folds
 from order_calib.fitting.options import MAX_SORTED, Options
 from order_calib.fitting.start import Start
 from order_calib.fitting.summary import EXACT_RANKS, Summary
-from order_calib.independence.folds import Folds
 
 # No class is taken to be less likely to have been on offer than e to this power.
 _MOST_ABSENT = -20.0

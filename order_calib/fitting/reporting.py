@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from order_calib.data.independence.examples import Examples
 from order_calib.fitting.bias import Bias
 from order_calib.fitting.method import Method
 from order_calib.fitting.shrink import Blend
-from order_calib.independence.examples import Examples
 from order_calib.maps.report import Report
 
 # A bias is worth a note if it saves this share of the NLL, and so many times what chance does.

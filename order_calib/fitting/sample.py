@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from order_calib.batches import from_trainer
+from order_calib.data.batches import from_trainer
+from order_calib.data.labelled import Batch, Chunk, check_columns, class_numbers
+from order_calib.data.resemblance import Resemblance
 from order_calib.fitting import masks
 from order_calib.fitting.options import Options
 from order_calib.fitting.progress import with_progress
 from order_calib.fitting.summary import Summary, row_name
-from order_calib.labelled import Batch, Chunk, check_columns, class_numbers
 from order_calib.reference.weak_order import MASK_LEVEL
-from order_calib.resemblance import Resemblance
 
 # The sample is cut back once it is this many times its size.
 _SLACK = 1.5

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from order_calib.data.independence.traits import Traits
+from order_calib.data.labelled import UNKNOWN, Batch, Chunk
 from order_calib.fitting.options import Options
-from order_calib.independence.traits import Traits
-from order_calib.labelled import UNKNOWN, Batch, Chunk
 from order_calib.ops.sort import sort
 
 # Rows up to this width are kept at every rank.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from order_calib.data.labelled import UNKNOWN
 from order_calib.fitting.bias import Forecast, losses_and_pulls
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.summary import EXACT_RANKS
-from order_calib.labelled import UNKNOWN
 from order_calib.metrics import Accumulator
 from order_calib.reference.modules import without_masks
 

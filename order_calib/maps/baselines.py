@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from order_calib import checks
 from order_calib.nn.layers import hidden_widths, mlp
 from order_calib.nn.served import Map
-from order_calib.precision import without_autocast
 from order_calib.reference.modules import restore_masks, without_masks
 from order_calib.reference.weak_order import MASK_LEVEL
+from order_calib.runtime import checks
+from order_calib.runtime.precision import without_autocast
 
 MAX_MEMBERS = 20
 

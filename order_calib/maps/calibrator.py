@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks, labelled, resemblance, torch_private
+from order_calib.data import labelled, resemblance
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.report import Report
 from order_calib.nn.served import Map
-from order_calib.ops.dispatch import has_values
 from order_calib.ops.serve_rows import Reading
 from order_calib.reference.weak_order import MASK_LEVEL
+from order_calib.runtime import checks, torch_private
+from order_calib.runtime.dispatch import has_values
 
 # A mask level is -65504 doubled up to this often, which stays above every type's minimum but one.
 MAX_DOUBLINGS = 110

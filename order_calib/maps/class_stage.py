@@ -1,10 +1,10 @@
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks, torch_private
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.nn.served import Map
 from order_calib.ops.serve_rows import LOGITS, Reading
+from order_calib.runtime import checks, torch_private
 
 
 class ClassStage(Map):

@@ -3,10 +3,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks, torch_private
 from order_calib.nn.served import Map
 from order_calib.ops.serve_rows import LOGITS, Reading
 from order_calib.ops.serve_scores import MAX_KNOTS, serve_scores
+from order_calib.runtime import checks, torch_private
 
 
 class Curves(Map):

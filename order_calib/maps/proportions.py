@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks
+from order_calib.runtime import checks
 
 
 class Proportions(nn.Module):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks, torch_private
 from order_calib.maps.built import built
 from order_calib.nn.served import Map
 from order_calib.ops.serve_rows import LOGITS, Reading, serve_rows
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes, Weights
+from order_calib.runtime import checks, torch_private
 
 MAX_SEGMENTS, MAX_RAMPS = 64, 64
 # Up to this width, temperature scaling is served fastest with a sort.

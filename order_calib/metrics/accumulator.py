@@ -3,10 +3,10 @@ from typing import Any
 
 from torch import Tensor, distributed
 
-from order_calib.labelled import Batch
+from order_calib.data.labelled import Batch
+from order_calib.data.resemblance import Resemblance
 from order_calib.metrics import scoring
 from order_calib.metrics.bins import Bins, add_up, equal_width
-from order_calib.resemblance import Resemblance
 
 _MEANS = ("nll", "brier", "accuracy")
 

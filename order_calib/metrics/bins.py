@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib import checks
-from order_calib.independence.examples import Examples
+from order_calib.data.independence.examples import Examples
 from order_calib.metrics.scoring import Claims
+from order_calib.runtime import checks
 
 MAX_BINS = 10_000
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.independence.examples import examples_of
-from order_calib.independence.student import Z
-from order_calib.labelled import Batch
+from order_calib.data.independence.examples import examples_of
+from order_calib.data.independence.student import Z
+from order_calib.data.labelled import Batch
 from order_calib.metrics import scoring
 from order_calib.metrics.bins import Bins, Curve, add_up, equal_width, places
 from order_calib.metrics.comparison import Comparison

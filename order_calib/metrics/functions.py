@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from order_calib.labelled import Batch
+from order_calib.data.labelled import Batch
 from order_calib.metrics import scoring
 from order_calib.metrics.accumulator import Accumulator
 from order_calib.metrics.bins import Bins, add_up, equal_mass

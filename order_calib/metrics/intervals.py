@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.independence.examples import Examples
-from order_calib.independence.student import Z, student_95
+from order_calib.data.independence.examples import Examples
+from order_calib.data.independence.student import Z, student_95
 
 # With fewer examples, there is too little to resample, and intervals are Student's.
 FEWEST_TO_RESAMPLE = 10

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.labelled import UNKNOWN, Batch, Chunk, as_scores, has_one_score
-from order_calib.resemblance import Resemblance, WrongKindError
+from order_calib.data.labelled import UNKNOWN, Batch, Chunk, as_scores, has_one_score
+from order_calib.data.resemblance import Resemblance, WrongKindError
 
 NO_ROWS = "There are no rows to score: none were given, or all are unlabelled or have weight 0."
 # For several outputs: one answer for all, or one for each name.

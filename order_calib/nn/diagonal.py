@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from order_calib import checks
 from order_calib.nn.integrand import Integrand
 from order_calib.nn.layers import Hidden, hidden_widths
 from order_calib.nn.served import Map
 from order_calib.ops.integrate import integrate
 from order_calib.ops.lookup import lookup
+from order_calib.runtime import checks
 
 MAX_PANELS = 2**16
 # The kernels number knots in float32.

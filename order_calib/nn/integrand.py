@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from order_calib import checks, torch_private
 from order_calib.nn.layers import MAX_WIDTH, Dense, Hidden, hidden_widths, mlp
 from order_calib.ops.integrate import Fusable, Packed
-from order_calib.precision import without_autocast
 from order_calib.reference.network import fits_kernels, positive
+from order_calib.runtime import checks, torch_private
+from order_calib.runtime.precision import without_autocast
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
 

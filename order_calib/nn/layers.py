@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional
 
-from order_calib import checks, torch_private
-from order_calib.precision import may_autocast, without_autocast
+from order_calib.runtime import checks, torch_private
+from order_calib.runtime.precision import may_autocast, without_autocast
 
 Hidden = int | Sequence[int]
 

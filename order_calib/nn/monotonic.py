@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 
-from order_calib import checks
 from order_calib.nn.integrand import Integrand
 from order_calib.nn.layers import Hidden, mlp
 from order_calib.ops.monotonic import monotonic
 from order_calib.reference.monotonic import Result
+from order_calib.runtime import checks
 
 # Where the integrand has faded, a unit of noise moves a flow's sample by 1 / (_FLOOR * scale).
 _FLOOR = 0.01

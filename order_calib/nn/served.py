@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from order_calib import labelled
 from order_calib.ops.cumsum_unsort import cumsum_unsort
 from order_calib.ops.serve_rows import Reading
 from order_calib.ops.sort import sort
 from order_calib.reference.curve import LEAST_PROBABILITY, OVERSHOOT
+from order_calib.runtime import checks
 
 
 class Map(nn.Module):
@@ -26,7 +26,7 @@ class Map(nn.Module):
             dim: The axis of classes or of labels, or None for one score a row.
             shift: What to add to each class's result. See `Proportions`.
         """
-        rows = labelled.two_columns(x, reading.probabilities) if dim is None else x.movedim(dim, -1)
+        rows = two_columns(x, reading.probabilities) if dim is None else x.movedim(dim, -1)
         rows = _strict_log(rows) if reading.probabilities else rows
         if reading.mask_doublings:
             rows = _shrunk(rows, reading.mask_doublings, reading.mask_level(x))
@@ -40,6 +40,12 @@ class Map(nn.Module):
 
     def map_for_serving(self, rows: Tensor) -> Tensor:
         return self(rows)
+
+
+def two_columns(scores: Tensor, probabilities: bool) -> Tensor:
+    """Adds a last axis: `[0, z]` for a logit, and `[1 - p, p]` for a probability."""
+    scores = scores.to(checks.result_type(scores))
+    return torch.stack([1 - scores if probabilities else torch.zeros_like(scores), scores], -1)
 
 
 def _strict_log(probabilities: Tensor) -> Tensor:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from order_calib import checks
 from order_calib.nn.served import Map
 from order_calib.ops.map_head import map_head
 from order_calib.ops.map_rows import map_rows
 from order_calib.ops.sort import sort
 from order_calib.ops.top import top
+from order_calib.runtime import checks
 
 
 def useful_head(head: int | None, num_classes: int) -> int | None:

@@ -2,10 +2,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from order_calib import checks, reference
-from order_calib.backends import Backend
+from order_calib import reference
 from order_calib.ops import rows
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.runtime import checks
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def cumsum_unsort(

@@ -1,11 +1,11 @@
 import torch
 from torch import Tensor
 
-from order_calib import checks
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Options, PassingOp, Tensors, dispatch_passing, fresh
 from order_calib.ops.rows import order_type
 from order_calib.reference import modules
+from order_calib.runtime import checks
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Options, PassingOp, Tensors, dispatch_passing, fresh
 
 
 def features(x: Tensor, ranks: int = 0) -> tuple[Tensor, Tensor, Tensor | None]:

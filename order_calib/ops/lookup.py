@@ -2,10 +2,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.ops.rows import split_shape
 from order_calib.reference import table as reference
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def lookup(x: Tensor, table: Tensor, dim: int, first_knot: int, exponent: int) -> Tensor:

@@ -2,10 +2,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.ops.rows import order_type
 from order_calib.reference import modules
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def map_head(x: Tensor, m: Tensor, indices: Tensor, *, softplus: bool, zero_top: bool) -> Tensor:

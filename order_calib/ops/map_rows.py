@@ -4,10 +4,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.ops.rows import order_type
 from order_calib.reference import modules
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def map_rows(

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 from order_calib.ops.equal_rows import equal_rows
 from order_calib.ops.integrate import Fusable
 from order_calib.reference import monotonic as reference
 from order_calib.reference import network, panels, quadrature
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 # kCrossingSize in csrc/core/panels.h.
 _CROSSING_SIZE = 8

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from order_calib import checks
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Gradients, Options, fresh
+from order_calib.runtime import checks
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Options, fresh
 
 OPTION_SCHEMA = "int dim, bool square, bool softplus, bool bottom"
 

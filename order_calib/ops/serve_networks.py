@@ -2,9 +2,9 @@ from typing import Any
 
 from torch import Tensor
 
-from order_calib import torch_private
 from order_calib.ops import rows
-from order_calib.ops.dispatch import fresh, route_of
+from order_calib.runtime import torch_private
+from order_calib.runtime.dispatch import fresh, route_of
 
 
 def serve_networks(x: Tensor, parts: list[Tensor], **fields: Any) -> Tensor | None:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib import checks
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Gradients, Options, ServingOp, Tensors, dispatch, fresh
 from order_calib.ops.rows import split_shape
 from order_calib.reference import serving
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes
 from order_calib.reference.weak_order import MASK_LEVEL
+from order_calib.runtime import checks
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Options, ServingOp, Tensors, dispatch, fresh
 
 RESHAPED = "The calibrator's tensors no longer have the shapes that it was built with."
 # The widest row that a CUDA block sorts. Past it a fit takes a head, unless the row is float64.

@@ -1,11 +1,11 @@
 from torch import Tensor
 
-from order_calib import checks
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Options, ServingOp, Tensors, dispatch, fresh
 from order_calib.ops.rows import split_shape
 from order_calib.ops.serve_rows import RESHAPED, Reading, in_type
 from order_calib.reference import curve
+from order_calib.runtime import checks
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Options, ServingOp, Tensors, dispatch, fresh
 
 # As kMaxPieces in csrc/core/curve.h.
 MAX_KNOTS = 127

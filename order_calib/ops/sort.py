@@ -3,10 +3,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from order_calib import checks, reference
-from order_calib.backends import Backend
+from order_calib import reference
 from order_calib.ops import rows
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.runtime import checks
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
 
 
 def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:

@@ -3,9 +3,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from order_calib.backends import Backend
-from order_calib.ops.dispatch import Gradients, Op, Options, Tensors, dispatch
 from order_calib.reference import head
+from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch
 
 
 def top(x: Tensor, k: int) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from order_calib import checks
 from order_calib.reference.rows import sort
 from order_calib.reference.weak_order import MASK_LEVEL, just_under, mask_ceiling, with_gradient_of
+from order_calib.runtime import checks
 
 
 def top(x: Tensor, k: int) -> Tensor:

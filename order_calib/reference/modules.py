@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib import checks
-from order_calib.precision import without_autocast
 from order_calib.reference import head
 from order_calib.reference.rows import cumsum_unsort, sort
 from order_calib.reference.weak_order import MARGIN, MASK_DEPTH, MASK_LEVEL, just_under
+from order_calib.runtime import checks
+from order_calib.runtime.precision import without_autocast
 
 # Where softplus is 1.
 UNIT_SLOPE = math.log(math.e - 1)

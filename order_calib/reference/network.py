@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.precision import without_autocast
 from order_calib.reference.quadrature import Function
+from order_calib.runtime.precision import without_autocast
 
 # What follows the parameters in a call of a kernel. A layer that is not there has width 0.
 OPTIONS = "tanh", "first_width", "second_width", "third_width"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from order_calib import checks, torch_private
+from order_calib.runtime import checks, torch_private
 
 Function = Callable[..., Tensor]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from order_calib import torch_private
+from order_calib.runtime import torch_private
 
 _KEY_TYPES = {torch.float32: (torch.int32, 23), torch.float64: (torch.int64, 52)}
 _VMAP_CAN_VIEW = torch.__version__ >= "2.13"

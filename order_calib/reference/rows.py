@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib import checks
 from order_calib.reference.repair import repair
+from order_calib.runtime import checks
 
 
 def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:

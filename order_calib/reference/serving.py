@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib import checks
-from order_calib.precision import without_autocast
 from order_calib.reference import head as heads
 from order_calib.reference import rank_slopes
 from order_calib.reference.curve import LEAST_PROBABILITY, OVERSHOOT
@@ -16,6 +14,8 @@ from order_calib.reference.rank_slopes import Sizes, Weights
 from order_calib.reference.repair import repair
 from order_calib.reference.rows import sort
 from order_calib.reference.weak_order import MARGIN, MASK_LEVEL, just_under, with_gradient_of
+from order_calib.runtime import checks
+from order_calib.runtime.precision import without_autocast
 
 
 def serve_rows(

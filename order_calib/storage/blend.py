@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from order_calib import checks
 from order_calib.nn.diagonal import FrozenDiagonal, secants
 from order_calib.nn.sorted_map import SortedMap
-from order_calib.precision import without_autocast
 from order_calib.reference.modules import UNIT_SLOPE, without_masks
+from order_calib.runtime import checks
+from order_calib.runtime.precision import without_autocast
 
 
 class RankNetwork(nn.Module):

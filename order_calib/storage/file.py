@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from order_calib.files import replacing
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.report import Report
 from order_calib.storage import version_1, version_2
 from order_calib.storage.architecture import KINDS, describe, rebuild
+from order_calib.storage.files import replacing
 
 FORMAT = "order_calib"
 VERSION = 3

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 
 OWN_WORD = "mad.lo.u32 %r0, %t, 4, %s;"
 WRITE = f"{OWN_WORD} st.shared.u32 [%r0], %t;"

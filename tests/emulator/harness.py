@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from order_calib import backends
+from order_calib.runtime import backends
 
 # How the emulator's error begins when it meets PTX that it has not been taught.
 UNSUPPORTED = "unsupported PTX"

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import order_calib as oc
+from order_calib.data.independence.examples import Examples
+from order_calib.data.independence.folds import Folds
 from order_calib.fitting.method import Method
 from order_calib.fitting.methods import networks, slopes
 from order_calib.fitting.minimise import minimise, with_gradient
 from order_calib.fitting.shrink import shrink
-from order_calib.independence.examples import Examples
-from order_calib.independence.folds import Folds
 from tests.samples import miscalibrated
 
 

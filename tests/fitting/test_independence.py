@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib.independence.examples import examples_of
-from order_calib.labelled import Batch
+from order_calib.data.independence.examples import examples_of
+from order_calib.data.labelled import Batch
 from tests.samples import assert_same_bits, miscalibrated, real_logits
 
 

@@ -8,7 +8,7 @@ import sysconfig
 
 import pytest
 
-from order_calib.backends import available as backends_here
+from order_calib.runtime.backends import available as backends_here
 from tests.install.project import ROOT, run
 
 NVCC_11_8 = "compute_35 compute_70 compute_75 compute_80 compute_86 compute_89 compute_90"

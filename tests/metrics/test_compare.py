@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks import evaluation
 from order_calib import metrics
-from order_calib.independence.student import student_95
+from order_calib.data.independence.student import student_95
 from tests.samples import miscalibrated
 
 X, LABELS = miscalibrated(1500, 5)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.samples import (
     DTYPES,
     MODULES,

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import order_calib as oc
-from order_calib import backends
 from order_calib.reference import panels
+from order_calib.runtime import backends
 from tests.samples import DTYPES, assert_same_bits
 
 METHODS = ["forward", "derivative", "with_derivative", "inverse"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.samples import (
     adjacent_floats,
     assert_same_bits,

@@ -9,7 +9,7 @@ import random
 import torch
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.samples import (
     DTYPES,
     FORMULAS,

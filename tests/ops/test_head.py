@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
 from order_calib.ops.map_head import map_head
 from order_calib.ops.top import top
+from order_calib.runtime import backends
 from tests.samples import (
     DTYPES,
     assert_strict_order,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.samples import DTYPES, assert_close_by_row, assert_same_bits
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
 from order_calib.ops.features import features
 from order_calib.ops.map_head import map_head
 from order_calib.ops.map_rows import map_rows
+from order_calib.runtime import backends
 from tests.samples import (
     DESIGNS,
     DTYPES,

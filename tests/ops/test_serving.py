@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
 from order_calib.maps.class_stage import ClassStage
 from order_calib.maps.curves import Curves
 from order_calib.maps.ensemble import Ensemble
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import Sizes, Weights
+from order_calib.runtime import backends
 from tests.samples import (
     DTYPES,
     assert_close_by_row,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.nn.test_monotonic import METHODS, Calling
 from tests.ops.test_integrate import Integral
 from tests.samples import DTYPES, assert_same_bits

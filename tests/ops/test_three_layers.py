@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import order_calib as oc
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.nn.test_monotonic import METHODS, Calling, assert_never_falls, tripled
 from tests.ops.test_integrate import Integral
 from tests.ops.test_sweep import assert_near

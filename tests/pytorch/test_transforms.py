@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.pytorch.subjects import SUBJECTS, sample
 from tests.samples import assert_same_bits, module_gradients
 

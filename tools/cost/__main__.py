@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from order_calib import backends
+from order_calib.runtime import backends
 from tests.emulator import harness
 from tools.cost import model, sass
 from tools.cost.workloads import Case, all_cases

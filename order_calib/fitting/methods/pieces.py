@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from order_calib.data.independence.folds import Folds
 from order_calib.fitting.whole_rows import LoneScores
-from order_calib.independence.folds import Folds
 from order_calib.reference.curve import edges
 
 # Knots lie this far apart in the asinh of the distance from the centre, or further if there would

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from order_calib import torch_private
+from order_calib.runtime import torch_private
 
 MAX_CLASSES = 2**24
 MAX_HEAD = 1024

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from order_calib import backends, torch_private, torchscript
-from order_calib.backends import Backend
+from order_calib.runtime import backends, torch_private, torchscript
+from order_calib.runtime.backends import Backend
 
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.independence.examples import Examples
-from order_calib.independence.student import student_95
+from order_calib.data.independence.examples import Examples
+from order_calib.data.independence.student import student_95
 
 # A block is this many times as long as rows reach that err together, so that few reach out of it.
 _BLOCK_REACH = 10

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-import order_calib
-from order_calib import files
+from order_calib import __version__
 from order_calib.maps.calibrator import Calibrator
+from order_calib.storage import files
 
 _TOLERANCE = 1e-5
 # The check takes this many rows, or fewer where they would hold more than this many scores.
@@ -63,7 +63,7 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
         program.model.metadata_props.update(
             class_names=json.dumps(calibrator.class_names),
             input="probabilities" if calibrator.probabilities else "logits",
-            order_calib_version=order_calib.__version__,
+            order_calib_version=__version__,
         )
         program.save(draft, external_data=False)
         session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from order_calib import torch_private
+from order_calib.runtime import torch_private
 
 ENVIRONMENT_VARIABLE = "ORDER_CALIB_BACKEND"
 

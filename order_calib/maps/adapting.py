@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib import labelled
+from order_calib.data import labelled
 from order_calib.maps.built import built
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.curves import straight

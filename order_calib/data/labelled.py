@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from order_calib import checks, resemblance
+from order_calib.data import resemblance
+from order_calib.data.resemblance import Resemblance, WrongKindError
+from order_calib.nn.served import two_columns
 from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
-from order_calib.resemblance import Resemblance, WrongKindError
+from order_calib.runtime import checks
 
 # Scores and rows in one chunk. Nothing larger is ever copied, whatever the batch's size or strides.
 _CHUNK_SCORES, _CHUNK_ROWS = 2**20, 2**16
@@ -124,12 +126,6 @@ def group_numbers(groups: Any) -> Tensor:
 def has_one_score(scores: Tensor, dim: int) -> bool:
     """Whether each row is a single score for class 1."""
     return scores.ndim == 1 or scores.shape[checks.check_rows("logits", scores, dim)] == 1
-
-
-def two_columns(scores: Tensor, probabilities: bool) -> Tensor:
-    """Adds a last axis: `[0, z]` for a logit, and `[1 - p, p]` for a probability."""
-    scores = scores.to(checks.result_type(scores))
-    return torch.stack([1 - scores if probabilities else torch.zeros_like(scores), scores], -1)
 
 
 def refuse_rows(faults: dict[str, Tensor], numbers: Tensor, kind: type = ValueError) -> None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.independence.traits import Traits
-from order_calib.labelled import Batch
+from order_calib.data.independence.traits import Traits
+from order_calib.data.labelled import Batch
 
 # A first axis with fewer entries would leave too little to deal into folds, or to resample.
 FEWEST_EXAMPLES = 10

@@ -1,0 +1,1 @@
+"""Reads scores, labels, names, weights and groups as people bring them."""

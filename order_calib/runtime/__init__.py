@@ -1,0 +1,1 @@
+"""What every op stands on: backends, dispatch, argument checks and torch's private names."""
