@@ -113,6 +113,13 @@ def test_wavefronts_conflicts_sectors_and_cache_lines(emulator, run, access, cou
     assert store[2:] == [3, *(3 * count for count in counts)]
 
 
+def test_a_share_of_a_grid_runs_its_first_blocks(emulator, run):
+    body = "mov.u32 %r0, %ctaid.x; atom.global.max.u32 %r1, [%a], %r0;"
+    with emulator.counting(share=0.25) as launches:
+        assert run(body, blocks=18) == [4] * 32
+    assert (launches[0]["blocks"], launches[0]["blocks_run"]) == (18, 5)
+
+
 def test_a_launch_leaves_the_current_device_alone(emulator):
     before = emulator.library.emulator_device_changes()
     with backends.use(emulator.backend):

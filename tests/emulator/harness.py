@@ -52,6 +52,8 @@ class Emulator:
         self.library.emulator_allow.argtypes = [word] * 3
         self.library.emulator_run.argtypes = [ctypes.c_char_p, *[word] * 4]
         self.library.emulator_run.restype = self.library.emulator_count.restype = ctypes.c_char_p
+        self.library.emulator_count.argtypes = [ctypes.c_bool, ctypes.c_double]
+        self.scratch_byte = 0xFF
         kernels = {name: self._checked(run) for name, run in vars(module.cuda_kernels()).items()}
         self.backend = backends.Backend("emulator", types.SimpleNamespace(**kernels))
 
@@ -59,7 +61,7 @@ class Emulator:
         """The kernel as a GPU gets it: with no threads, and with scratch that may hold anything."""
 
         def run(fields, threads, device, stream, scratch, size):
-            ctypes.memset(scratch, 0xFF, size)
+            ctypes.memset(scratch, self.scratch_byte, size)
             with self.tensors_only():
                 self.library.emulator_allow(scratch, scratch + size, scratch)
                 return kernel(fields, 0, device, stream, scratch, size)
@@ -86,14 +88,17 @@ class Emulator:
             self.library.emulator_forget_regions()
 
     @contextlib.contextmanager
-    def counting(self):
-        """Gives a list that ends up with the counts of every launch. See runtime.cpp."""
+    def counting(self, share=1.0):
+        """Gives a list that ends up with the counts of every launch. See runtime.cpp.
+
+        Only that `share` of each launch's blocks runs. See grid.h.
+        """
         launches = []
-        self.library.emulator_count(True)
+        self.library.emulator_count(True, share)
         try:
             yield launches
         finally:
-            launches.extend(map(json.loads, self.library.emulator_count(False).splitlines()))
+            launches.extend(map(json.loads, self.library.emulator_count(False, 1).splitlines()))
 
     def run(self, ptx, tensor, *, blocks=1, threads=32, shared_bytes=0):
         """Runs the kernel `test` of some PTX, whose one argument points to the tensor."""

@@ -14,6 +14,8 @@ namespace emulator {
 
 class RaceDetector {
  public:
+  bool looks = true;
+
   void start_block(size_t bytes) {
     history_.assign(bytes, {});
     block_barrier();
@@ -23,6 +25,7 @@ class RaceDetector {
   void warp_barrier(int warp) { warp_barriers_[warp] = ++now_; }
 
   void access(int thread, size_t at, int bytes, bool writes, bool strong) {
+    if (!looks) return;
     const Access access{now_, static_cast<int16_t>(thread), kAlone, strong};
     History before = history_[at];
     History after = next(before, access, writes);

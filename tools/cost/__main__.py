@@ -4,98 +4,73 @@ These are counts from the emulator, and not timings. docs/kernels.md explains th
 """
 
 import argparse
-import concurrent.futures
-import ctypes
 import fnmatch
-import os
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch
-
-from order_calib.runtime import backends
 from tests.emulator import harness
-from tools.cost import model, sass
-from tools.cost.workloads import Case, all_cases
-
-Passes = dict[str, list[model.Launch]]
+from tools.cost import counting, model, sass
+from tools.cost.counting import Counted, Kernels
+from tools.cost.workloads import all_cases
 
 HEADER = """\
 For each element: thread instructions, avoidable shared wavefronts, and 32-byte sectors asked for.
-In ms for 2^24 elements on an H100: the time of each unit of an SM. "memory" is the one that loads
-and stores. A case's bound adds the busiest unit of each pass, and is followed by its budget.
-"f 2x" is a kernel that the forward pass launches twice, and "b" the backward pass.
+In ms for 2^24 elements on an H100: the time of each unit of an SM, where "memory" is the one that
+loads and stores. A case's bound adds the busiest unit of each pass, and is followed by its budget.
+The last two columns are for a batch of full size: the warps on an SM, and the estimate.
+"f 2x" is a kernel that the forward pass launches twice there, and "b" the backward pass.
 """
-COLUMNS = ("instr", "confl", "sectors", "regs", "occup", "issue", "alu", "special", "memory")
-LABEL_WIDTH = 44
+COLUMNS = ("instr", "confl", "sectors", "regs", "issue", "alu", "special", "tensor", "memory")
+FULL_SIZE_COLUMNS = ("warps", "estim")
+LABEL_WIDTH = 40
 
 
 def table_line(label: str, cells: Iterable[object]) -> str:
     return f"{label[:LABEL_WIDTH]:{LABEL_WIDTH}}" + "".join(f" {cell:>7}" for cell in cells)
 
 
-def count(emulator: harness.Emulator, case: Case) -> Passes:
-    torch.manual_seed(0)
-    passes = {}
-    with backends.use(emulator.backend):
-        with emulator.counting() as passes["forward"]:
-            out = case.call()
-        if out.requires_grad:
-            with emulator.counting() as passes["backward"]:
-                out.backward(torch.randn_like(out))
-    return passes
+def kernel_lines(counted: Counted, title: str, kernels: Kernels) -> Iterator[str]:
+    works, elements = counted.works(title, kernels), counted.case.elements
+    for name, estimate in counted.estimates(title, kernels).items():
+        work, kernel = works[name], kernels[name]
+        launches = [each for each in counted.full[title] if each["kernel"] == name]
+        cells = [
+            f"{work['issue'] * model.LANES / elements:.1f}",
+            f"{work['conflicts'] / elements:.3f}",
+            f"{work['sectors'] / elements:.2f}",
+            kernel.registers,
+            *(f"{ms:.3f}" for ms in model.milliseconds(work, elements).values()),
+            f"{model.resident_warps(launches[0], kernel):.0f}",
+            f"{estimate:.3f}",
+        ]
+        yield table_line(f"  {title[0]} {len(launches)}x {sass.short_name(name)}", cells)
 
 
-def assemble(launches: list[model.Launch]) -> dict[str, sass.Kernel]:
-    names = defaultdict(set)
-    for launch in launches:
-        names[launch["module"]].add(launch["kernel"])
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        modules = pool.map(sass.assemble, map(ctypes.string_at, names), names.values())
-        return {name: kernel for module in modules for name, kernel in module.items()}
-
-
-def report(case: Case, passes: Passes, kernels: dict[str, sass.Kernel]) -> bool:
-    """Prints a line for each kernel of each pass, and returns whether the case is in order."""
-    lines, bound, instructions, spills = [], 0.0, 0.0, False
-    for title, launches in passes.items():
-        works: dict[str, Counter[str]] = defaultdict(Counter)
-        for launch in launches:
-            works[launch["kernel"]] += model.work(launch, kernels[launch["kernel"]])
-        for name, work in works.items():
-            own, kernel = [each for each in launches if each["kernel"] == name], kernels[name]
-            label = f"  {title[0]} {len(own)}x {sass.short_name(name)}"
-            ms = model.milliseconds(work, case.elements)
-            cells = [
-                f"{work['issue'] * model.LANES / case.elements:.1f}",
-                f"{work['conflicts'] / case.elements:.3f}",
-                f"{work['sectors'] / case.elements:.2f}",
-                kernel.registers,
-                f"{model.occupancy(own[0], kernel):.0%}",
-                *(f"{ms[unit]:.3f}" for unit in model.RATES),
-                *([f"SPILLS {kernel.local_bytes} bytes"] if kernel.local_bytes else []),
-            ]
-            lines.append(table_line(label, cells))
-            spills |= kernel.local_bytes > 0
-        total = sum(works.values(), Counter())
-        bound += max(model.milliseconds(total, case.elements).values())
-        instructions += total["issue"] * model.LANES / case.elements
+def report(counted: Counted, kernels: Kernels) -> bool:
+    """Prints a case and each of its kernels, and returns whether it is in budget."""
+    case = counted.case
+    totals = [sum(counted.works(title, kernels).values(), Counter()) for title in counted.small]
+    bound = sum(max(model.milliseconds(total, case.elements).values()) for total in totals)
+    instructions = sum(total["issue"] for total in totals) * model.LANES / case.elements
     verdict = "within" if bound <= case.budget else "OVER"
     print(
-        f"{case.name}: {instructions:.0f} instructions, bound {bound:.3f}, {verdict} {case.budget}"
+        f"{case.name}: {instructions:.0f} instructions, bound {bound:.3f}, {verdict} "
+        f"{case.budget}, estimate {counted.estimate(kernels):.3f}"
     )
-    print(*lines, sep="\n")
-    return bound <= case.budget and not spills
+    for title in counted.small:
+        print(*kernel_lines(counted, title, kernels), sep="\n")
+    return bound <= case.budget
 
 
-def write_listing(path: Path, case: Case, passes: Passes, kernels: dict[str, sass.Kernel]) -> None:
-    with path.open("w") as file:
-        for launch in (launch for launches in passes.values() for launch in launches):
+def write_listing(folder: Path, counted: Counted, kernels: Kernels) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"{counted.case.name}.txt").open("w") as file:
+        for launch in (launch for launches in counted.small.values() for launch in launches):
             print(f"== {sass.short_name(launch['kernel'])}", file=file)
             for runs, block in model.block_runs(launch, kernels[launch["kernel"]]):
-                share = runs * model.LANES / case.elements
+                share = runs * model.LANES / counted.case.elements
                 file.writelines(f"{share:8.4f} {each.text}\n" for each in block if runs)
 
 
@@ -117,19 +92,22 @@ def main() -> int:
 
     emulator = harness.Emulator(harness.load_module(args.kernels))
     try:
-        counted = [(case, count(emulator, case)) for case in cases]
+        counted = [counting.count(emulator, case) for case in cases]
     except RuntimeError as error:
         if harness.UNSUPPORTED not in str(error):
             raise
         print(f"Nothing was counted. {error}")
         return harness.required()
-    kernels = assemble([each for _, passes in counted for part in passes.values() for each in part])
-    print(HEADER, table_line("", COLUMNS), sep="\n")
-    verdicts = [report(case, passes, kernels) for case, passes in counted]
-    for case, passes in counted if args.listings else []:
-        args.listings.mkdir(parents=True, exist_ok=True)
-        write_listing(args.listings / f"{case.name}.txt", case, passes, kernels)
-    return not all(verdicts)
+    kernels = counting.assemble(counted)
+    print(HEADER, table_line("", (*COLUMNS, *FULL_SIZE_COLUMNS)), sep="\n")
+    verdicts = [report(each, kernels) for each in counted]
+    spills = {name: kernel.local_bytes for name, kernel in kernels.items() if kernel.local_bytes}
+    for name, size in spills.items():
+        print(f"{sass.short_name(name)} SPILLS {size} bytes")
+    if args.listings:
+        for each in counted:
+            write_listing(args.listings, each, kernels)
+    return bool(spills) or not all(verdicts)
 
 
 if __name__ == "__main__":

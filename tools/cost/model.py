@@ -1,21 +1,25 @@
-"""Turns counts into a lower bound on an H100's time: that of the busiest unit of its SMs.
+"""Turns counts into two figures for an H100, both in milliseconds for 2²⁴ elements.
 
-The bound leaves out latency, launches and the time that the memory itself takes.
+The bound is the time of the busiest unit of its SMs. The estimate also has the time of the memory,
+and of waiting where a launch leaves an SM few warps. docs/kernels.md holds it against timings.
 """
 
+import itertools
+import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tools.cost import sass
 
 ELEMENTS = 2**24
 LANES = 32
-SM_CYCLES_A_SECOND = 132 * 1.755e9
+SMS = 132
+SM_CYCLES_A_SECOND = SMS * 1.755e9
 # What an SM takes in a cycle: warp instructions, or for the memory pipe wavefronts, cache lines
 # and shuffles.
-RATES = {"issue": 4, "alu": 2, "special": 0.5, "memory pipe": 1}
+RATES = {"issue": 4, "alu": 2, "special": 0.5, "tensor": 0.5, "memory pipe": 1}
 OPCODES = {
     "alu": {
         *("IADD3", "IABS", "LEA", "LOP3", "SHF", "PRMT", "SGXT", "BMSK", "MOV", "CS2R"),
@@ -23,7 +27,15 @@ OPCODES = {
         *("IMNMX", "VIMNMX", "VIADDMNMX", "FMNMX"),
     },
     "special": {"MUFU", "F2F", "F2I", "I2F", "FRND", "POPC", "FLO", "BREV"},
+    "tensor": {"HMMA"},
 }
+
+BYTES_A_SECOND, SECTOR_BYTES = 3e12, 32
+# With fewer warps than this, an SM idles in proportion. It is the one number that was fitted to the
+# timings.
+BUSY_WARPS = 24
+# What cuBLAS reaches in float32 on a network's narrow matrices, at under half of the card's peak.
+CUBLAS_FLOPS_A_SECOND = 30e12
 
 # An SM's limits, and the units in which it hands out registers and shared memory.
 MAX_WARPS, MAX_BLOCKS, REGISTERS, SHARED_BYTES = 64, 32, 65536, 228 * 1024
@@ -59,6 +71,36 @@ def milliseconds(total: Counter[str], elements: int) -> dict[str, float]:
     """Each unit's time, scaled to ELEMENTS."""
     scale = ELEMENTS / elements / SM_CYCLES_A_SECOND * 1e3
     return {unit: total[unit] / rate * scale for unit, rate in RATES.items()}
+
+
+def estimate(launch: Launch, kernel: sass.Kernel, elements: int) -> float:
+    """The time of a launch at full size, of which only some blocks ran.
+
+    Computing and moving overlap in part, so their times add up as the sides of a right angle do.
+    """
+    total = work(launch, kernel)
+    computing = max(milliseconds(total, elements).values())
+    computing *= max(1, BUSY_WARPS / resident_warps(launch, kernel))
+    moving = total["sectors"] * SECTOR_BYTES / BYTES_A_SECOND * ELEMENTS / elements * 1e3
+    return math.hypot(computing, moving) * launch["blocks"] / launch["blocks_run"]
+
+
+def perceptron_estimate(widths: Sequence[int]) -> float:
+    """PyTorch's time for both passes of a ReLU perceptron, on rows of `widths[0]` elements."""
+    layers = list(itertools.pairwise(widths))
+    flops = 3 * sum(2 * inputs * outputs for inputs, outputs in layers)
+    # Each layer has three products, and a sum for its bias. A ReLU moves two values forward and
+    # three backward.
+    values = sum(3 * (inputs + outputs) + outputs for inputs, outputs in layers)
+    values += 5 * sum(widths[1:-1])
+    seconds = flops / CUBLAS_FLOPS_A_SECOND + 4 * values / BYTES_A_SECOND
+    return seconds * ELEMENTS / widths[0] * 1e3
+
+
+def resident_warps(launch: Launch, kernel: sass.Kernel) -> float:
+    """The warps on an SM: as many as fit, or as the grid has for it."""
+    in_grid = launch["blocks"] * math.ceil(launch["threads"] / LANES)
+    return min(occupancy(launch, kernel) * MAX_WARPS, in_grid / SMS)
 
 
 def occupancy(launch: Launch, kernel: sass.Kernel) -> float:

@@ -1,14 +1,16 @@
 import torch
 
 import order_calib as oc
-from tools.cost.workloads import Case
+from tools.cost.workloads import Case, normal
+
+ROWS, WIDTH = 256, 1000
 
 
-def logits() -> torch.Tensor:
-    return (4 * torch.randn(256, 1000)).requires_grad_()
+def elementwise(kind: type[torch.nn.Module], budget: float) -> Case:
+    def call(rows: int) -> torch.Tensor:
+        return kind()((4 * normal(rows, WIDTH)).requires_grad_())
+
+    return Case(kind.__name__.lower(), call, ROWS, WIDTH, budget)
 
 
-CASES = [
-    Case("diagonal", 256_000, 0.32, lambda: oc.nn.Diagonal()(logits())),
-    Case("temperature", 256_000, 0.10, lambda: oc.nn.Temperature()(logits())),
-]
+CASES = [elementwise(oc.nn.Diagonal, 0.32), elementwise(oc.nn.Temperature, 0.10)]

@@ -1,32 +1,46 @@
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import order_calib as oc
-from tools.cost.workloads import Case
-
-
-def op(rows: int, width: int, budget: float) -> Case:
-    def call() -> torch.Tensor:
-        x, m = 3 * torch.randn(rows, width), torch.rand(rows, width) + 0.5
-        return oc.order_preserving(x.requires_grad_(), m.requires_grad_())
-
-    return Case(f"op-{width}", rows * width, budget, call)
+from tools.cost.workloads import Case, normal
 
 
 def variant(
-    name: str, shape: tuple[int, ...], budget: float, *, shared: bool = False, **options: Any
+    name: str,
+    shape: tuple[int, ...],
+    budget: float,
+    *,
+    scores: Callable[[Tensor], Tensor] = lambda logits: logits,
+    shared: bool = False,
+    **options: Any,
 ) -> Case:
-    def call() -> torch.Tensor:
-        x, m = 3 * torch.randn(shape), torch.rand(shape[1] if shared else shape) + 0.5
+    def call(rows: int) -> Tensor:
+        x = scores(3 * normal(rows, *shape[1:]))
+        m = torch.ones(shape[1] if shared else x.shape)
         return oc.order_preserving(x.requires_grad_(), m.requires_grad_(), dim=1, **options)
 
-    return Case(name, math.prod(shape), budget, call)
+    return Case(name, call, shape[0], math.prod(shape[1:]), budget)
+
+
+def op(rows: int, width: int, budget: float) -> Case:
+    return variant(f"op-{width}", (rows, width), budget)
+
+
+def probabilities(rows: int, width: int, budget: float) -> Case:
+    name = f"probabilities-{width}"
+    return variant(name, (rows, width), budget, scores=lambda logits: logits.softmax(1))
 
 
 CASES = [
     op(2048, 2, 0.25),
+    op(2048, 3, 0.4),
+    op(2048, 4, 0.4),
+    op(2048, 5, 0.4),
+    op(2048, 8, 0.4),
     op(1024, 10, 0.23),
     op(512, 17, 0.30),
     op(256, 100, 0.33),
@@ -34,7 +48,13 @@ CASES = [
     op(16, 257, 0.48),
     op(16, 1000, 0.35),
     op(4, 4096, 0.41),
+    op(2, 8192, 0.94),
     op(2, 50257, 0.94),
+    probabilities(1024, 10, 1),
+    probabilities(256, 100, 1),
+    probabilities(16, 1000, 1),
+    probabilities(4, 4096, 1),
+    probabilities(2, 50257, 1),
     variant("softplus-100", (256, 100), 0.40, activation="softplus"),
     variant("shared-m-10", (1024, 10), 0.25, shared=True),
     variant("shared-m-1000", (16, 1000), 0.37, shared=True),

@@ -5,7 +5,7 @@ from order_calib.maps.class_stage import ClassStage
 from order_calib.maps.curves import Curves
 from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import Sizes
-from tools.cost.workloads import Case
+from tools.cost.workloads import Case, normal
 
 SEGMENTS, RAMP_KNOTS, GAP_RAMPS, CLASS_GAPS, CURVE_KNOTS = 16, [1, 1, 4, 4, 8, 8], 3, 4, 8
 
@@ -13,7 +13,7 @@ SEGMENTS, RAMP_KNOTS, GAP_RAMPS, CLASS_GAPS, CURVE_KNOTS = 16, [1, 1, 4, 4, 8, 8
 def rows(
     count: int, width: int, budget: float, head: int | None = None, stage: bool = False
 ) -> Case:
-    def call() -> torch.Tensor:
+    def call(count: int) -> torch.Tensor:
         last = (head or width) - 1
         sizes = Sizes(min(SEGMENTS, last), len(RAMP_KNOTS), GAP_RAMPS, CLASS_GAPS)
         slopes = RankSlopes(width, head, sizes, by_class=True).requires_grad_(False)
@@ -22,18 +22,18 @@ def rows(
         slopes.weights[2] = 1  # no leak
         fitted = ClassStage(slopes, full=True).requires_grad_(False) if stage else slopes
         calibrator = oc.Calibrator(fitted, width, -1, False, False)
-        return calibrator.predict_proba(3 * torch.randn(count, width))
+        return calibrator.predict_proba(3 * normal(count, width))
 
-    return Case(f"serve-{'stage-' * stage}{width}", count * width, budget, call)
+    return Case(f"serve-{'stage-' * stage}{width}", call, count, width, budget)
 
 
 def scores(count: int, labels: int, budget: float) -> Case:
-    def call() -> torch.Tensor:
+    def call(count: int) -> torch.Tensor:
         curves = Curves(labels, CURVE_KNOTS).requires_grad_(False)
         calibrator = oc.Calibrator(curves, labels, -1, False, False, multilabel=True)
-        return calibrator.predict_proba(3 * torch.randn(count, labels))
+        return calibrator.predict_proba(3 * normal(count, labels))
 
-    return Case("serve-scores", count * labels, budget, call)
+    return Case("serve-scores", call, count, labels, budget)
 
 
 CASES = [
