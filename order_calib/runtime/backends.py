@@ -135,6 +135,11 @@ def select(device: torch.device) -> Backend:
     return _chosen.get(device) or _chosen.setdefault(device, _choose(device))
 
 
+def runs_cuda(x: Tensor) -> bool:
+    """Whether kernels for `x` are the CUDA ones, on a GPU or in the tests' emulator."""
+    return x.is_cuda or (_forced is not None and _forced.name == "emulator")
+
+
 @contextlib.contextmanager
 def use(backend: Backend) -> Iterator[None]:
     """Forces one of `available()` in every thread, to compare backends.

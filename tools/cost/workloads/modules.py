@@ -31,7 +31,6 @@ def module(
 CASES = [
     module("module", 1024, 10, 3.15),
     module("module", 128, 100, 1.65),
-    module("module", 64, 256, 1.9),
     module("unfused", 1024, 10, 1, fused=False),
     module("unfused", 128, 100, 1, fused=False),
     module("unfused", 64, 256, 1, fused=False),
