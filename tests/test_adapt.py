@@ -158,3 +158,11 @@ def test_an_adapted_calibrator_compiles_to_one_graph(name):
     adapted = oc.adapt(calibrator, torch.arange(calibrator.num_classes) + 1)
     compiled = torch.compile(adapted, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x), adapted(x))
+
+
+def test_thresholds_do_not_outlive_their_proportions():
+    calibrator = fit_on_even_rows(rows=200)
+    assert calibrator.thresholds == {}
+    calibrator.thresholds["answer"] = 0.8
+    assert oc.adapt(calibrator, SKEWED).thresholds == {}
+    assert calibrator.thresholds == {"answer": 0.8}

@@ -63,6 +63,7 @@ def adapt(calibrator: Calibrator, proportions: Any = None, *, scores: Any = None
 
 def _adapted(calibrator: Calibrator, fitted: Tensor, wanted: Tensor, source: str) -> Calibrator:
     result = copy.deepcopy(calibrator)
+    result.thresholds = {}  # their promises were made for the old proportions
     assert result.proportions is not None
     counts, bias = result.proportions.counts, result.proportions.bias
     if (slope := result.proportions.slope) is not None:

@@ -1,5 +1,5 @@
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ class Calibrator(nn.Module):
         map: The fitted map, which takes logits along the last axis.
         report: What the fit chose, and how well that did.
         class_names: One for each class, if the fit was given them.
+        thresholds: A dict that is yours to fill, and that is saved with the calibrator. It maps a
+            name to a float, or to one float for each class.
         mask_level: A logit at or under this is a mask.
         proportions: What `adapt` needs and sets, or None if an earlier release made the fit.
         lookalike_share: How much of the fitted scores looked like probabilities, or None if served
@@ -50,6 +52,7 @@ class Calibrator(nn.Module):
         report: Report | None = None,
         proportions: Proportions | None = None,
         lookalike_share: float | None = None,
+        thresholds: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         checks.check_count("num_classes", num_classes, 1 if multilabel else 2, checks.MAX_CLASSES)
@@ -59,6 +62,7 @@ class Calibrator(nn.Module):
         self.mask_doublings, self.report = mask_doublings, report
         self.class_names = checked_names(class_names, num_classes)
         self.proportions, self.lookalike_share = proportions, lookalike_share
+        self.thresholds = dict(thresholds or {})
 
     @property
     def mask_level(self) -> float:
