@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import json
 import pickle
@@ -80,6 +81,35 @@ def test_a_released_state_dict_still_loads(name):
     case, module = torch.load(FIXTURES / "v1" / "state-dicts.pt")[name], MODULES[name](6)
     module.load_state_dict(case["state"])
     torch.testing.assert_close(module(case["in"]), case["out"], atol=1e-4, rtol=1e-4)
+
+
+# Every module of oc.nn, as v3/modules.pt and v3/state-dicts.pt hold it.
+RELEASED_MODULES = {
+    **{name: functools.partial(make, 6) for name, make in MODULES.items()},
+    "frozen": lambda: MODULES["diag"](6).freeze(),
+    "diag-tanh": lambda: oc.nn.Diagonal(
+        (5, 4), panels=64, bounds=(-8, 24), slope=0.5, activation="tanh"
+    ),
+    "integrand": lambda: oc.nn.Integrand((6, 5), context_features=2),
+    "monotonic": lambda: oc.nn.Monotonic((6, 5), steps=20, activation="tanh"),
+    "monotonic-context": lambda: oc.nn.Monotonic((6, 5, 4), context_features=2),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_MODULES)
+def test_a_version_3_module_computes_as_it_did(backend, name):
+    case = torch.load(FIXTURES / "v3" / "state-dicts.pt", backend.device_type)[name]
+    pickled = torch.load(FIXTURES / "v3" / "modules.pt", backend.device_type, weights_only=False)
+    loaded = RELEASED_MODULES[name]()
+    loaded.load_state_dict(case["state"])
+    x, *context = case["in"]
+    for module in (loaded, pickled[name]):
+        for method, expected in case["results"].items():
+            if method == "integral":
+                found = oc.integrate(module, x, context=context[0])
+            else:
+                found = getattr(module, method)(x, *context)
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_pickle_holds_the_file_and_keeps_the_modules_state():
