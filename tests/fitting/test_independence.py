@@ -141,3 +141,16 @@ def test_rare_events_are_not_taken_for_runs_or_copies(seed):
 
 def test_the_report_says_when_all_rows_are_one_image():
     assert "a few images or sequences" in oc.fit(*DEPENDENT["one long sequence"]()).report.notes[1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("rows", "width", "size"), [(100, 1000, 5), (30, 150, 2)])
+def test_few_rows_in_groups_whose_errors_have_no_variance(rows, width, size):
+    """Each row is alone in its predicted class, so nothing shows how the errors vary."""
+    x = torch.randn(rows, width) + 9 * torch.eye(width)[:rows]
+    labels = torch.arange(rows).index_fill(0, torch.arange(0, rows, 4), width - 1)
+    expected = oc.fit(x, labels).report.temperature
+    grouped = oc.fit(x, labels, groups=torch.arange(rows) // size)
+    shaped = oc.fit(x.view(-1, size, width), labels.view(-1, size))
+    for calibrator in (grouped, shaped):
+        assert calibrator.report.temperature == pytest.approx(expected)

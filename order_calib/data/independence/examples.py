@@ -22,6 +22,8 @@ _NOISE = 3.0
 _DOUBT = 2.0
 # An effect that is nearer to 1 changes nothing that matters.
 _LEAST_EXCESS = 0.1
+# Errors whose squares add up to less are all 0, but for rounding.
+_NO_VARIANCE = 1e-20
 
 
 class Examples(NamedTuple):
@@ -86,6 +88,8 @@ def _of_runs(errors: Tensor) -> _Effect:
 
 def _effect(errors: Tensor, lots: Tensor, cause: str) -> _Effect:
     squares = errors.square()
+    if squares.sum() < _NO_VARIANCE:
+        return _NONE
     excess = float(lots.bincount(errors).square().sum() / squares.sum() - 1)
     pairs = lots.bincount(squares).square().sum() - squares.square().sum()
     error = float((2 * pairs.clamp(min=0)).sqrt() / squares.sum())
