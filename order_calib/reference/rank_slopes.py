@@ -110,7 +110,7 @@ def features_of(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: We
         secants * kept,
         functional.pad(row_ramps, (0, 1), value=1.0),
         middles[..., None].clamp(*weights.gap_edges.unbind(1)),
-        (1 + bent[..., 1 : count + 1] - bent[..., :count]).reciprocal().square(),
+        (1 + (bent[..., 1 : count + 1] - bent[..., :count])).reciprocal().square(),
         # Flattening a slice would fix the batch size of a program that is exported from one row.
         classes.clone(memory_format=torch.contiguous_format),
     )
