@@ -18,7 +18,7 @@ SERVER = """
 import sys
 import numpy as np, onnxruntime
 session, scores = onnxruntime.InferenceSession("model.onnx"), np.load("scores.npy")
-np.savez("served.npz", *(session.run(None, {"scores": scores[:n]})[0] for n in (1, 1000)))
+np.savez("served.npz", *(session.run(None, {"scores": scores[:n]})[0] for n in (0, 1, 1000)))
 assert "torch" not in sys.modules
 """
 
@@ -50,6 +50,13 @@ def masked():
     return calibrator, x
 
 
+def extremes():
+    """A calibrator with weights for each class, whose rows have a top far above the rest."""
+    calibrator, x = oc.load(Path(__file__).parent / "fixtures/v3/head.safetensors"), classes(6)[0]
+    x[::2, 0], x[::3, 1], x[::5, 2] = 1e9, -1e9, torch.finfo().max
+    return calibrator, x[:1000]
+
+
 def pixels():
     x, labels = classes(4)
     images = x.view(50, 5, 8, 4).movedim(-1, 1)
@@ -66,6 +73,7 @@ CALIBRATORS = {
     "two columns": lambda: case(*classes(2)),
     "probabilities": lambda: case(*classes(10), probabilities=True),
     "masks and ties": masked,
+    "extremes": extremes,
     "a head": lambda: case(*classes(4200)),
     "one score": lambda: case(*one_score()),
     "several probabilities": lambda: case(*several_labels(), multilabel=True, probabilities=True),
@@ -98,10 +106,12 @@ def test_a_server_without_torch_gives_the_calibrators_results(name):
     rows = x[..., None, None] if calibrator.dim == -3 else x
     expected = calibrator.predict_proba(rows).view(x.shape).numpy()
     with np.load("served.npz") as batches:
-        assert [len(served) for served in batches.values()] == [1, 1000]
+        assert [len(served) for served in batches.values()] == [0, 1, 1000]
         for served in batches.values():
             own = expected[: len(served)]
             np.testing.assert_allclose(served, own, rtol=0, atol=1e-5)
+            # A threshold can be tiny, so a small probability must be right as a share of itself.
+            np.testing.assert_allclose(served, own, rtol=1e-4, atol=1e-30)
             if calibrator.binary or calibrator.multilabel:
                 np.testing.assert_array_equal(served > 0.5, own > 0.5)
             else:
@@ -112,6 +122,28 @@ def test_a_server_without_torch_gives_the_calibrators_results(name):
     assert metadata["input"] == ("probabilities" if calibrator.probabilities else "logits")
     assert metadata["order_calib_version"] == oc.__version__
     assert str(Path(oc.__file__).parent).encode() not in Path("model.onnx").read_bytes()
+
+
+def test_an_empty_batch_never_reaches_topk():
+    """It would kill the process under onnxruntime 1.20 to 1.30, which the tests may not have."""
+    oc.export_onnx(oc.fit(*classes(3), method="temperature"), "model.onnx")
+    model = pytest.importorskip("onnx").load("model.onnx")
+    sorted_values = [node.input[0] for node in model.graph.node if node.op_type == "TopK"]
+    for name in sorted_values:
+        model.graph.output.add().name = name
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for rows, rows_sorted in [(0, 1), (1, 1), (5, 5)]:
+        found = session.run(sorted_values, {"scores": np.ones((rows, 3), np.float32)})
+        assert {len(values) for values in found} == {rows_sorted}
+
+
+def test_thresholds_are_in_the_metadata_as_strict_json():
+    calibrator = oc.fit(*classes(3), method="temperature")
+    calibrator.thresholds = {"answer": 0.1 + 0.2, "by class": torch.tensor([0, 0.5, torch.inf])}
+    oc.export_onnx(calibrator, "model.onnx")
+    metadata = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
+    found = json.loads(metadata["thresholds"], parse_constant=pytest.fail)
+    assert found == {"answer": 0.1 + 0.2, "by class": [0, 0.5, torch.finfo().max]}
 
 
 @pytest.fixture
@@ -128,9 +160,20 @@ def test_the_command_writes_one_file_and_no_noise(saved):
     assert onnxruntime.InferenceSession("model.onnx").get_inputs()[0].shape == ["batch", 3]
 
 
-def test_a_model_that_disagrees_replaces_nothing(saved, monkeypatch, capsys):
-    run = onnxruntime.InferenceSession.run
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: [run(*a)[0] + 3e-5])
+FAULTS = {
+    "every row": lambda x: 3e-5,
+    "extremes": lambda x: np.where(x >= 1e9, np.nan, 0),
+    "masks": lambda x: np.isinf(x[:, 1:2]),
+    "ties": lambda x: (x[:, :1] == x[:, 1:2]) & np.isfinite(x[:, :1]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_model_that_disagrees_replaces_nothing(saved, monkeypatch, capsys, fault):
+    def run(session, names, inputs, real=onnxruntime.InferenceSession.run):
+        return [real(session, names, inputs)[0] + FAULTS[fault](inputs["scores"])]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
     assert main(["export", "calibrator", "-o", "model.onnx"]) == 1
     assert "must agree with the calibrator" in capsys.readouterr().err
     assert Path("model.onnx").read_text() == "old" and len(list(Path().iterdir())) == 2

@@ -162,6 +162,46 @@ def test_class_names_and_the_mask_level_are_kept(path):
     )
 
 
+def test_thresholds_travel_with_their_calibrator(path):
+    calibrator, by_class = fitted("auto"), [0, 1e-300, 0.1, 0.5, 1, torch.inf]
+    calibrator.thresholds = {
+        "float": 0.1 + 0.2,
+        "never": torch.inf,
+        "NumPy's": np.float32(0.5),
+        "é": torch.tensor(0.25),
+        "list": by_class,
+        "array": np.array(by_class),
+        "tensor": torch.tensor(by_class, dtype=torch.float64),
+    }
+    oc.save(calibrator, path)
+    for other in (oc.load(path), pickle.loads(pickle.dumps(calibrator))):
+        assert list(other.thresholds) == list(calibrator.thresholds)
+        found = list(other.thresholds.values())
+        assert found[:4] == [0.1 + 0.2, torch.inf, 0.5, 0.25]
+        assert {type(value) for value in found[:4]} == {float}
+        assert [tensor.tolist() for tensor in found[4:]] == [by_class] * 3
+    assert oc.load(FIXTURES / "v3" / "auto.safetensors").thresholds == {}
+
+
+@pytest.mark.parametrize(
+    "thresholds",
+    [{1: 0.5}, {"a": torch.nan}, {"a": [0.5] * 5}, {"a": [[0.5] * 6]}, {"a": "0.5"}, {"a": None}],
+)
+def test_what_is_no_threshold_is_not_saved(path, thresholds):
+    calibrator, before = fitted("auto"), path.read_bytes()
+    calibrator.thresholds = thresholds
+    with pytest.raises((TypeError, ValueError), match="thresholds"):
+        oc.save(calibrator, path)
+    assert path.read_bytes() == before
+
+
+def test_a_calibrator_on_the_meta_device_is_pickled():
+    calibrator = oc.load(FIXTURES / "v1" / "auto.safetensors").to("meta")
+    as_released = pickle.dumps(calibrator, 0).replace(b"storage.older.blend", b"storage.blend")
+    assert b"order_calib.storage.blend" in as_released
+    assert pickle.loads(as_released).map.log_slope.is_meta
+
+
 def test_a_monotonic_network_is_saved(path):
     module, x, context = (
         oc.nn.Monotonic((4, 4), context_features=2, steps=20),
@@ -196,7 +236,7 @@ def network(**fields):
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: safetensors.torch.save_file({"a": torch.zeros(1)}, path), "not a calibrator"),
-        (lambda path: rewrite(path, version="4"), "upgrade"),
+        (lambda path: rewrite(path, version="5"), "upgrade"),
         (lambda path: rewrite(path, architecture="{"), "damaged"),
         (lambda path: rewrite(path, architecture="[" * 10**5), "damaged"),
         (lambda path: rewrite(path, architecture="3"), "damaged"),

@@ -13,7 +13,7 @@ from order_calib.cli.split import Request, Split
 from order_calib.data.labelled import Batch
 from order_calib.data.resemblance import Resemblance, WrongKindError, is_distribution
 from order_calib.metrics import scoring
-from order_calib.storage import files
+from order_calib.storage import writing
 
 # The classes of one score are named after its column, so that it can be found again.
 _NEGATIVE = "not "
@@ -168,7 +168,7 @@ def check_outputs(args: Namespace) -> None:
             is_link = output.exists() and other.exists() and output.samefile(other)
             if is_link or output.resolve().is_relative_to(other.resolve()):
                 raise ValueError(f"{other} would be overwritten. Choose another name for {output}.")
-        files.check_writable(output)
+        writing.check_writable(output)
         used.append(output)
     if vars(args).get("plot"):
         oc.plots.new_figure(1, 1)

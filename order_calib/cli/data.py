@@ -8,7 +8,7 @@ import torch
 
 from order_calib.cli import archives, labels, names
 from order_calib.cli.split import Request, Split
-from order_calib.storage import files
+from order_calib.storage import writing
 
 
 def read(path: Path, request: Request | None = None) -> dict[str, Split]:
@@ -76,7 +76,7 @@ def write(path: Path, scores: np.ndarray, name: str, split: Split) -> None:
     """`name` is "logits" or "probs". A format with room for what came with them keeps that."""
     from order_calib.cli.tables import write
 
-    with files.replacing(path) as draft:
+    with writing.replacing(path) as draft:
         if kind := names.table_format(path):
             write.write(draft, kind, scores, name == "probs", split)
         elif split.table and split.table.gap:

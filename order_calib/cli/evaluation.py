@@ -12,7 +12,7 @@ from order_calib.data.independence.examples import examples_of
 from order_calib.data.independence.folds import deal
 from order_calib.data.labelled import Batch
 from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
-from order_calib.storage import files
+from order_calib.storage import writing
 
 Result = tuple[dict[str, Any], str]
 
@@ -69,7 +69,7 @@ def _compare(args: Namespace, outputs: dict, split: Split, reading: dict[str, An
     options = reading | split.weighting()
     comparison = oc.metrics.compare(outputs, split.labels, by=split.arrays.get("by"), **options)
     if args.plot is not None:
-        with files.replacing(args.plot) as draft:
+        with writing.replacing(args.plot) as draft:
             oc.plots.reliability(outputs, split.labels, **options).savefig(draft)
     metrics = comparison.metrics.items()
     values = {name.lower(): {m: e.value for m, e in own.items()} for name, own in metrics}

@@ -2,7 +2,9 @@
 
 from order_calib.storage import pickles
 from order_calib.storage.file import is_calibrator, load, save
+from order_calib.storage.older import pickles as older_pickles
 
 pickles.register()
+older_pickles.register()
 
 __all__ = ["is_calibrator", "load", "save"]

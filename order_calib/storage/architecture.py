@@ -14,12 +14,13 @@ from order_calib.maps.curves import Curves
 from order_calib.maps.ensemble import Ensemble
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.rank_slopes import RankSlopes
-from order_calib.storage.blend import Blend, RankNetwork
+from order_calib.storage.older.blend import Blend, RankNetwork
+from order_calib.storage.older.keywords import added_keywords, added_tensors
 
 _MAX_MODULES = 256
 
 # Each kind of module, with the attributes that rebuild it when they are passed as keywords.
-KINDS: dict[type[torch.nn.Module], list[str]] = {
+KEYWORDS: dict[type[torch.nn.Module], list[str]] = {
     kind: keywords.split()
     for kind, keywords in {
         Calibrator: "map num_classes dim binary probabilities multilabel mask_doublings "
@@ -42,22 +43,26 @@ KINDS: dict[type[torch.nn.Module], list[str]] = {
         nn.Monotonic: "hidden context_features steps activation",
     }.items()
 }
-BY_NAME = {kind.__name__: kind for kind in KINDS}
+BY_NAME = {kind.__name__: kind for kind in KEYWORDS}
 
 
 def describe(value: Any) -> Any:
+    """A module as the name of its kind and its keywords, which may hold more modules."""
     if isinstance(value, torch.nn.ModuleList):
         return [describe(module) for module in value]
     if not isinstance(value, torch.nn.Module):
         return value
-    if type(value) not in KINDS:
+    if type(value) not in KEYWORDS:
         raise TypeError(f"The calibrator holds a {type(value).__name__}, which cannot be saved.")
-    fields = {name: describe(getattr(value, name)) for name in KINDS[type(value)]}
+    fields = {name: describe(getattr(value, name)) for name in KEYWORDS[type(value)]}
     return {"module": type(value).__name__, **fields}
 
 
 def rebuild(architecture: Any, tensors: dict[str, Tensor]) -> Any:
-    """It takes no memory beyond `tensors`, whatever sizes the architecture claims."""
+    """The module that `describe` described, in this version of the format or an earlier one.
+
+    It takes no memory beyond `tensors`, whatever sizes the architecture claims.
+    """
     budget = iter(range(_MAX_MODULES))
 
     def make(value: Any) -> Any:
@@ -68,6 +73,7 @@ def rebuild(architecture: Any, tensors: dict[str, Tensor]) -> Any:
         if next(budget, None) is None:
             raise ValueError(f"It asks for more than {_MAX_MODULES} modules.")
         kind = BY_NAME[value["module"]]
-        return kind(**{name: make(value[name]) for name in KINDS[kind]})
+        fields = added_keywords(kind.__name__, value) | value
+        return kind(**{name: make(fields[name]) for name in KEYWORDS[kind]})
 
-    return built(lambda: make(architecture), tensors)
+    return built(lambda: make(architecture), added_tensors(architecture["module"]) | tensors)

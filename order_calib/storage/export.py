@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,29 +14,44 @@ from torch import Tensor, nn
 
 from order_calib import __version__
 from order_calib.maps.calibrator import Calibrator
-from order_calib.storage import files
+from order_calib.storage.file import checked_thresholds
+from order_calib.storage.writing import replacing
 
 _TOLERANCE = 1e-5
+_LARGEST = torch.finfo(torch.float32).max
 # The check takes this many rows, or fewer where they would hold more than this many scores.
 _CHECKED_ROWS, _CHECKED_SCORES = 1000, 2**21
 _WIDEST_SPREAD = 8
+# Each of these is the first logit in one more row. The last three are masks.
+_EXTREMES = (1e9, _LARGEST, -1e9, -_LARGEST, -math.inf)
 
 
 class _Probabilities(nn.Module):
+    """`predict_proba`, in a form that avoids two faults of onnxruntime."""
+
     def __init__(self, calibrator: Calibrator) -> None:
         super().__init__()
         self.calibrator = copy.deepcopy(calibrator).to("cpu", torch.float32)
         self.calibrator.dim = -1
 
     def forward(self, scores: Tensor) -> Tensor:
-        return self.calibrator.predict_proba(scores)
+        # Up to 1.30, its TopK kills the process if it has no rows. So an empty batch gets one.
+        rows = scores.shape[0]
+        filler = scores.new_zeros(torch.sym_max(1 - rows, 0), *scores.shape[1:])
+        # The exporter may take a slice for needless, and leave it out.
+        logits = self.calibrator(torch.cat([scores, filler]))[torch.arange(rows, device="cpu")]
+        if self.calibrator.binary or self.calibrator.multilabel:
+            # Its Sigmoid is within 1e-7, which is not near enough for a small threshold.
+            return 1 / (1 + logits.neg().exp())
+        return logits.softmax(-1)
 
 
 def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
     """Writes a model from `scores` to `probabilities`, once onnxruntime has shown that it agrees.
 
     Both are float32, of shape (batch, classes), or (batch,) for one score a row. The metadata holds
-    `class_names` as JSON, `input` ("logits" or "probabilities") and `order_calib_version`.
+    `class_names` and `thresholds` as JSON, `input` ("logits" or "probabilities") and
+    `order_calib_version`.
     """
     if not isinstance(calibrator, Calibrator):
         raise TypeError(f"export_onnx takes a result of fit, and got {type(calibrator).__name__}.")
@@ -47,8 +63,14 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
             f"Export needs the extra onnx, and {error.name} is missing: "
             "pip install onnxscript onnxruntime"
         ) from None
-    model, scores = _Probabilities(calibrator).eval(), _sample(calibrator)
-    with files.replacing(path) as draft, torch.no_grad(), _quietly():
+    # JSON has no infinity.
+    thresholds = {
+        name: numbers.clamp(-_LARGEST, _LARGEST).tolist()
+        for name, numbers in checked_thresholds(calibrator).items()
+    }
+    model = _Probabilities(calibrator).eval()
+    scores = _sample(calibrator)
+    with replacing(path) as draft, torch.no_grad(), _quietly():
         program = torch.onnx.export(
             model,
             (scores,),
@@ -62,14 +84,17 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
             node.metadata_props.clear()  # stack traces, with this machine's paths
         program.model.metadata_props.update(
             class_names=json.dumps(calibrator.class_names),
+            thresholds=json.dumps(thresholds),
             input="probabilities" if calibrator.probabilities else "logits",
             order_calib_version=__version__,
         )
         program.save(draft, external_data=False)
         session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])
-        for rows in (scores[:1], scores):
-            (served,) = session.run(None, {"scores": rows.numpy()})
-            gap = float((torch.from_numpy(served) - model(rows)).abs().max())
+        for batch in (scores, scores[:1]):
+            (served,) = session.run(None, {"scores": batch.numpy()})
+            expected = model.calibrator.predict_proba(batch)
+            # A map that can change predictions may overflow on an extreme, and promises nothing.
+            gap = (torch.from_numpy(served) - expected)[~expected.isnan()].abs().max()
             if not gap <= _TOLERANCE:
                 raise ValueError(
                     f"The model must agree with the calibrator within {_TOLERANCE}, and it differs "
@@ -79,8 +104,9 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns about its own code, and about torchvision."""
+    """The exporter warns about its own code and about torchvision, and may print its progress."""
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        stack.enter_context(contextlib.redirect_stdout(None))
         warnings.simplefilter("ignore", FutureWarning)
         for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
             stack.callback(logger.setLevel, logger.level)
@@ -89,11 +115,16 @@ def _quietly() -> Iterator[None]:
 
 
 def _sample(calibrator: Calibrator) -> Tensor:
-    """Made-up rows, from unsure to very sure."""
+    """Made-up rows, from unsure to very sure. Then rows with ties, with masks and with extremes."""
     width = 1 if calibrator.binary else calibrator.num_classes
     rows = max(2, min(_CHECKED_ROWS, _CHECKED_SCORES // width))
-    noise = torch.randn(rows, width, generator=torch.Generator().manual_seed(0), device="cpu")
-    x = noise.float() * torch.arange(1, rows + 1, device="cpu")[:, None] * (_WIDEST_SPREAD / rows)
+    with torch.device("cpu"):
+        noise = torch.randn(rows, width, generator=torch.Generator().manual_seed(0)).float()
+        ordinary = noise * torch.arange(1, rows + 1)[:, None] * (_WIDEST_SPREAD / rows)
+        extreme = noise[:1].repeat(len(_EXTREMES), 1)
+        extreme[:, 0] = torch.tensor(_EXTREMES)
+    masked = noise.masked_fill(noise < noise[:, :1], -math.inf)
+    x = torch.cat([ordinary, noise.round(), masked, extreme])
     if calibrator.probabilities:
         x = x.sigmoid() if calibrator.binary or calibrator.multilabel else x.softmax(1)
     return x[:, 0] if calibrator.binary else x

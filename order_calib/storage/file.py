@@ -11,14 +11,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from order_calib.data import labelled
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.report import Report
-from order_calib.storage import version_1, version_2
-from order_calib.storage.architecture import KINDS, describe, rebuild
-from order_calib.storage.files import replacing
+from order_calib.storage.architecture import KEYWORDS, describe, rebuild
+from order_calib.storage.writing import replacing
 
 FORMAT = "order_calib"
-VERSION = 3
+VERSION = 4
 # A safetensors file starts with the length of its header, in so many bytes, and pads it to them.
 _LENGTH_BYTES = 8
 
@@ -36,7 +36,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(f"There is no file {path}.")
     try:
         # The header alone, so that a large foreign file is refused unread.
-        _check_format(path, _header(path))
+        _check_format(path, _metadata(path))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short, or is not a safetensors file: {error}.") from None
     return from_bytes(Path(path).read_bytes(), path)
@@ -45,13 +45,13 @@ def load(path: str | os.PathLike[str]) -> Any:
 def is_calibrator(path: str | os.PathLike[str]) -> bool:
     """Whether `save` wrote this file."""
     try:
-        return _header(path).get("format") == FORMAT
+        return _metadata(path).get("format") == FORMAT
     except (safetensors.SafetensorError, OSError):
         return False
 
 
 def to_bytes(module: torch.nn.Module) -> bytes:
-    if type(module) not in KINDS:
+    if type(module) not in KEYWORDS:
         raise TypeError(
             "save takes a result of oc.fit or a calibration module of oc.nn, and then a path. It "
             f"was given a {type(module).__name__}."
@@ -65,86 +65,92 @@ def to_bytes(module: torch.nn.Module) -> bytes:
             "This module was changed after it was built, so the file could not be loaded. Save its "
             f"state_dict instead. {_one_line(error)}"
         ) from None
-    # A size may be a NumPy scalar, as `labels.max() + 1` is.
-    text = json.dumps(architecture, default=lambda number: number.item())
-    metadata = {"format": FORMAT, "version": str(VERSION), "architecture": text}
-    if isinstance(module, Calibrator) and module.report is not None:
-        metadata["report"] = module.report.to_json()
-    data = safetensors.torch.save(tensors, metadata | {"checksum": _checksum(metadata, tensors)})
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        # A size may be a NumPy scalar, as `labels.max() + 1` is.
+        "architecture": json.dumps(architecture, default=lambda number: number.item()),
+    }
+    if isinstance(module, Calibrator):
+        thresholds = checked_thresholds(module)
+        metadata["thresholds"] = json.dumps({name: t.tolist() for name, t in thresholds.items()})
+        if module.report is not None:
+            metadata["report"] = module.report.to_json()
+    metadata["checksum"] = _checksum(metadata, tensors)
     # safetensors writes the metadata in a random order, and one calibrator should be one file.
-    header, body = _split(data)
+    header, body = _split(safetensors.torch.save(tensors, metadata))
     ordered = json.dumps(header, sort_keys=True, separators=(",", ":")).encode()
     ordered += b" " * (-len(ordered) % _LENGTH_BYTES)
     return len(ordered).to_bytes(_LENGTH_BYTES, "little") + ordered + body
 
 
+def from_bytes(data: bytes, source: object) -> Any:
+    """`source` says in an error where the bytes came from."""
+    metadata = _split(data)[0]["__metadata__"]
+    _check_format(source, metadata)
+    try:
+        tensors = safetensors.torch.load(data)
+        checksum = metadata.pop("checksum", None)
+        needs_checksum = checksum or metadata["version"] != "1"
+        if needs_checksum and checksum != _checksum(metadata, tensors):
+            raise ValueError("Its contents do not match its checksum.")
+        module = rebuild(json.loads(metadata["architecture"]), tensors)
+        if "report" in metadata:
+            module.report = Report.from_json(metadata["report"])
+        for name, value in json.loads(metadata.get("thresholds", "{}")).items():
+            by_class = isinstance(value, list)
+            module.thresholds[name] = labelled.as_tensor(name, value) if by_class else value
+    except Exception as error:  # a constructor may raise any kind for keywords that are wrong
+        raise ValueError(f"{source} is damaged. {_one_line(error)}") from None
+    return module.requires_grad_(False).eval()
+
+
+def checked_thresholds(calibrator: Calibrator) -> dict[str, Tensor]:
+    """Its thresholds in float64. The user fills them, so they are checked when they are written."""
+    checked = {}
+    for name, value in calibrator.thresholds.items():
+        numbers = labelled.as_tensor(f"thresholds[{name!r}]", value).double()
+        has_shape = numbers.shape in [(), (calibrator.num_classes,)]
+        if not (isinstance(name, str) and has_shape) or numbers.isnan().any():
+            raise ValueError(
+                "thresholds must map a string to a float, or to one for each of the "
+                f"{calibrator.num_classes} classes, with no NaN. It has {name!r}: {value!r:.200}."
+            )
+        checked[name] = numbers
+    return checked
+
+
 def _split(data: bytes) -> tuple[dict[str, Any], bytes]:
+    """The header of a safetensors file, and the bytes of its tensors."""
     end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
     return json.loads(data[_LENGTH_BYTES:end]), data[end:]
 
 
-def from_bytes(data: bytes, name: object) -> Any:
-    try:
-        metadata = _split(data)[0]["__metadata__"]
-        _check_format(name, metadata)
-        tensors = safetensors.torch.load(data)
-        architecture, checksum = (
-            json.loads(metadata["architecture"]),
-            metadata.pop("checksum", None),
-        )
-        if metadata["version"] == "1" and checksum is None:
-            architecture = version_1.migrate(architecture)
-            tensors |= version_1.added_tensors(architecture["module"])
-        elif checksum != _checksum(metadata, tensors):
-            raise ValueError("Its contents do not match its checksum.")
-        elif metadata["version"] == "2":
-            architecture = version_2.migrate(architecture)
-        module = rebuild(architecture, tensors)
-        if "report" in metadata:
-            module.report = Report.from_json(metadata["report"])
-    except _ForeignFileError:
-        raise
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise ValueError(f"{name} is damaged. {_one_line(error)}") from None
-    return module.requires_grad_(False).eval()
-
-
-class _ForeignFileError(ValueError):
-    pass
-
-
-def _header(path: str | os.PathLike[str]) -> dict[str, str]:
+def _metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     with safetensors.safe_open(path, "pt") as file:
         return file.metadata() or {}
 
 
-def _check_format(name: object, metadata: dict[str, str]) -> None:
+def _check_format(source: object, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
-        raise _ForeignFileError(
-            f"{name} is a safetensors file, but not a calibrator that oc.save wrote."
+        raise ValueError(
+            f"{source} is a safetensors file, but not a calibrator that oc.save wrote."
         )
-    if metadata.get("version") not in [str(n) for n in range(1, VERSION + 1)]:
-        raise _ForeignFileError(
-            f"{name} has format version {metadata.get('version')!r:.20}, and this release reads up "
-            f"to version {VERSION}. A newer release wrote it: upgrade order_calib."
+    version = metadata.get("version")
+    if version not in map(str, range(1, VERSION + 1)):
+        raise ValueError(
+            f"{source} has format version {version!r:.20}, and this release reads up to version "
+            f"{VERSION}. A newer release wrote it: upgrade order_calib."
         )
 
 
 def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
-    names = sorted(tensors)
-    layout = [[name, str(tensors[name].dtype), list(tensors[name].shape)] for name in names]
+    by_name = sorted(tensors.items())
+    layout = [[name, str(tensor.dtype), tensor.shape] for name, tensor in by_name]
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
-    for name in names:
-        dense = tensors[name].flatten().clone(memory_format=torch.contiguous_format)
-        digest.update(dense.view(torch.uint8).numpy().tobytes())
+    for _, tensor in by_name:
+        dense = tensor.flatten().clone(memory_format=torch.contiguous_format)
+        digest.update(dense.view(torch.uint8).numpy())
     return digest.hexdigest()
 
 

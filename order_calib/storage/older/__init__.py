@@ -1,0 +1,1 @@
+"""All that only the earlier versions of the format need."""
