@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sized
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,16 +21,26 @@ from sklearn.utils.metadata_routing import (
     get_routing_for_object,
     process_routing,
 )
+from sklearn.utils.metaestimators import _safe_split
 from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import (
+    _check_method_params,
+    _check_sample_weight,
+    check_is_fitted,
+    has_fit_parameter,
+)
 
 from order_calib.fitting.fit import fit
 from order_calib.fitting.options import MAX_ROWS
 
-# The logarithms of a probability whose complement rounds to 1, and of the smallest float.
-_LOG_SATURATED, _LOG_SMALLEST = -37.0, -745.0
-# Of three classes, a positive score for the pair 0-1, 0-2 or 1-2 moves a vote to its first class.
-_PAIRS, _VOTES_IF_NEGATIVE = [[1, -1, 0], [1, 0, -1], [0, 1, -1]], [0, 1, 2]
+# The logarithm of a probability whose complement rounds to 1.
+_LOG_SATURATED = -37.0
+# The logarithm of the smallest float.
+_LOG_SMALLEST = -745.0
+# Three classes have these votes if the scores of the pairs 0-1, 0-2 and 1-2 are all negative. A
+# positive score moves the pair's vote to its first class.
+_VOTES_IF_NEGATIVE = [0, 1, 2]
+_MOVED_VOTES = [[1, -1, 0], [1, 0, -1], [0, 1, -1]]
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -45,8 +54,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         method, keep_predictions: As in `oc.fit`. Two classes are one score a row.
 
     Attributes:
-        estimator_, response_method_: The fitted classifier, and its method that gives the scores.
-        calibrator_: The result of `oc.fit`, with its `report`.
+        estimator_: The fitted classifier.
+        response_method_: The name of its method that gives the scores.
+        calibrator_: The result of `oc.fit`. Its `class_names` are `classes_`, as text.
     """
 
     # Under metadata routing, groups arrive without being asked for.
@@ -61,37 +71,41 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         method: str = "auto",
         keep_predictions: bool | None = None,
     ) -> None:
-        self.estimator, self.cv, self.n_jobs = estimator, cv, n_jobs
-        self.method, self.keep_predictions = method, keep_predictions
+        self.estimator = estimator
+        self.cv = cv
+        self.n_jobs = n_jobs
+        self.method = method
+        self.keep_predictions = keep_predictions
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **fit_params: Any
     ) -> "CalibratedClassifier":
         """`groups` is equal for rows that are not independent. `fit_params` go to the estimator."""
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
-        weights = None if sample_weight is None else column_or_1d(sample_weight, dtype=float)
-        X, y, weights, groups = indexable(X, y, weights, groups)
+        X, y, groups = indexable(X, y, groups)
+        weights = None if sample_weight is None else _check_sample_weight(sample_weight, y)
         frozen = isinstance(self.estimator, FrozenEstimator)
         _check_folds(None if frozen else self.cv, groups)
         params = {} if frozen else self._estimator_params(weights, groups, fit_params)
         estimator = clone(self.estimator).fit(X, y, **params)
-        if len(classes := np.asarray(estimator.classes_)) < 2:
+        classes = np.asarray(estimator.classes_)
+        if len(classes) < 2:
             raise ValueError(f"Calibration takes two classes or more, and y has 1 class: {classes}")
-        labels, response = _places(y, classes), _choose_response(estimator, X)
+        labels = _places(y, classes)
+        response = _choose_response(estimator, X)
+
+        # `rows` says which row of X each row of `scores` is for.
         if frozen:
-            rows, scores = np.arange(len(y)), _scores(estimator, X, response, classes)
+            rows = np.arange(len(y))
+            scores = _scores(estimator, X, response, classes)
         else:
             rows, scores = self._out_of_fold(X, y, groups, params, response, classes)
         if groups is None and len(np.unique(rows)) < len(rows):
             groups = np.arange(len(y))  # a row that several folds score is one example
-        if (
-            weights is not None
-            and np.array_equal(weights, abs(weights.round()))
-            and 0 < weights.sum() <= MAX_ROWS
-        ):
-            # To scikit-learn, a whole weight is that many copies.
-            copies, weights = weights[rows].astype(int), None
+        if weights is not None and _are_copies(weights):
+            copies = weights[rows].astype(int)
             rows, scores = rows.repeat(copies), scores.repeat(copies, 0)
+            weights = None
         self.calibrator_ = fit(
             scores,
             labels[rows],
@@ -100,12 +114,16 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             sample_weight=None if weights is None else weights[rows],
             groups=None if groups is None else _safe_indexing(groups, rows),
             probabilities=response == "predict_proba",
+            class_names=list(map(str, classes)),
             progress=False,
         )
-        self.estimator_, self.classes_, self.response_method_ = estimator, classes, response
+        self.estimator_ = estimator
+        self.classes_ = classes
+        self.response_method_ = response
         return self
 
     def _estimator_params(self, weights: Any, groups: Any, params: Any) -> dict[str, Any]:
+        """The keywords for the estimator's `fit`, with the weights and groups that it takes."""
         routing = get_config()["enable_metadata_routing"]
         if groups is not None:
             names = ["groups"] if routing else _keywords_for_groups(self.estimator)
@@ -116,33 +134,48 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if weights is None or has_fit_parameter(self.estimator, "sample_weight"):
             return weighted
         if not any(name.endswith("__sample_weight") for name in params):
-            message = "The estimator takes no sample_weight, so only the calibrator is weighted."
-            warnings.warn(f"{message} For a pipeline, pass STEP__sample_weight too.", stacklevel=3)
+            warnings.warn(
+                "The estimator takes no sample_weight, so only the calibrator is weighted. For a "
+                "pipeline, pass STEP__sample_weight too.",
+                stacklevel=3,
+            )
         return params
 
-    def _out_of_fold(self, X: Any, y: Any, groups: Any, *how: Any) -> tuple[Any, Any]:
+    def _out_of_fold(
+        self, X: Any, y: Any, groups: Any, params: Any, response: str, classes: Any
+    ) -> tuple[Any, Any]:
+        """The rows that some fold scores, in their order, and those scores."""
         splitter = check_cv(self.cv, y, classifier=True)
         if groups is not None and isinstance(self.cv, int | np.integer | None):
             splitter = StratifiedGroupKFold(splitter.n_splits)
-        # A fold says nothing about a class that it was not trained on.
         splits = []
         for train, test in splitter.split(X, y, groups):
+            # A fold says nothing about a class that it was not trained on.
             seen = np.unique(y[train])
-            if len(seen) > 1 and (known := np.isin(y[test], seen)).any():
-                splits.append((train, np.arange(len(y))[test][known]))
+            scored = np.arange(len(y))[test][np.isin(y[test], seen)]
+            if len(seen) > 1 and len(scored):
+                splits.append((train, scored))
         if not splits:
             raise ValueError("No fold is trained on the classes that it scores. Shuffle the folds.")
+
+        def held_out(estimator: Any, X: Any, train: Any, test: Any) -> Any:
+            own_params = _check_method_params(X, params, train)
+            estimator.fit(*_safe_split(estimator, X, y, train), **own_params)
+            X_test, _ = _safe_split(estimator, X, y, test, train)
+            return _scores(estimator, X_test, response, classes)
+
         scores = Parallel(self.n_jobs)(
-            delayed(_held_out)(clone(self.estimator), X, y, *split, *how) for split in splits
+            delayed(held_out)(clone(self.estimator), X, *split) for split in splits
         )
         rows = np.concatenate([test for _, test in splits])
         order = rows.argsort(kind="stable")  # the fit recognises runs of neighbouring rows
         return rows[order], np.concatenate(scores)[order]
 
     def _logits(self, X: Any) -> torch.Tensor:
+        """One column for each of `classes_`, with the largest at 0 if there are two."""
         check_is_fitted(self)
         out = self.calibrator_(_scores(self.estimator_, X, self.response_method_, self.classes_))
-        return torch.stack([-out.relu(), out.clamp(max=0)], 1) if out.ndim == 1 else out
+        return torch.stack([-out, out], 1).clamp(max=0) if out.ndim == 1 else out
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """One column for each of `classes_`."""
@@ -185,20 +218,30 @@ def _check_folds(cv: Any, groups: Any) -> None:
         )
 
 
+def _are_copies(weights: Any) -> bool:
+    """To scikit-learn, a whole weight is that many copies. More than a fit takes stay weights."""
+    return np.array_equal(weights, abs(weights.round())) and 0 < weights.sum() <= MAX_ROWS
+
+
 def _keywords_for_groups(estimator: Any) -> list[str]:
     """The keywords of its `fit` that lead to a splitter, without metadata routing."""
     if isinstance(estimator, Pipeline):
-        steps = estimator.steps
-        return [f"{name}__{key}" for name, step in steps for key in _keywords_for_groups(step)]
+        return [
+            f"{name}__{keyword}"
+            for name, step in estimator.steps
+            for keyword in _keywords_for_groups(step)
+        ]
     searches = isinstance(estimator, BaseSearchCV | RFECV)
     return ["groups"] if searches or has_fit_parameter(estimator, "groups") else []
 
 
-def _places(labels: Any, classes: np.ndarray) -> np.ndarray:
+def _places(labels: Any, classes: Any) -> np.ndarray:
+    """Where each label stands among the classes."""
     place = {name: i for i, name in enumerate(classes.tolist())}
-    if unknown := list(set(labels.tolist()) - set(place)):
-        raise ValueError(f"y holds {unknown[0]!r}, and the estimator's classes are {classes}.")
-    return np.array([place[name] for name in labels.tolist()])
+    try:
+        return np.array([place[name] for name in np.ravel(labels).tolist()])
+    except KeyError as unknown:
+        raise ValueError(f"y holds {unknown}, and the estimator's classes are {classes}.") from None
 
 
 def _choose_response(estimator: Any, X: Any) -> str:
@@ -216,12 +259,14 @@ def _choose_response(estimator: Any, X: Any) -> str:
 
 def _refuse_pairwise_scores(estimator: Any, X: Any) -> None:
     """Three classes make three pairs, so only the predictions can tell what a column means."""
-    scores, classes = np.asarray(estimator.decision_function(X)), np.asarray(estimator.classes_)
+    scores = np.asarray(estimator.decision_function(X))
+    classes = np.asarray(estimator.classes_)
     if scores.shape[1:] == classes.shape:
-        predicted = _places(np.ravel(estimator.predict(X)), classes)
-        agreement = np.mean(_settle_tied_votes(estimator, X, scores).argmax(1) == predicted)
-        votes = (scores > 0) @ _PAIRS + _VOTES_IF_NEGATIVE if len(classes) == 3 else scores
-        if agreement >= max(0.5, np.mean(votes.argmax(1) == predicted)):
+        predicted = _places(estimator.predict(X), classes)
+        right_as_classes = np.mean(_settle_tied_votes(estimator, X, scores).argmax(1) == predicted)
+        votes = (scores > 0) @ _MOVED_VOTES + _VOTES_IF_NEGATIVE if len(classes) == 3 else scores
+        right_as_pairs = np.mean(votes.argmax(1) == predicted)
+        if right_as_classes >= max(0.5, right_as_pairs):
             return
     raise ValueError(
         "decision_function must give one score a class, with the predicted class on top, and this "
@@ -229,40 +274,33 @@ def _refuse_pairwise_scores(estimator: Any, X: Any) -> None:
     )
 
 
-def _scores(estimator: Any, X: Any, response: str, classes: np.ndarray) -> np.ndarray:
+def _scores(estimator: Any, X: Any, response: str, classes: Any) -> np.ndarray:
     """A column for each of `classes`, of which the estimator may lack some. Two are one score."""
     with np.errstate(divide="ignore"):
         given = np.asarray(getattr(estimator, response)(X), np.float64)
-    if response == "predict_log_proba":  # an underflow is no mask
-        given = np.nan_to_num(given, nan=np.nan, neginf=_LOG_SMALLEST)
-    if response == "decision_function" and given.ndim == 2:
-        given = _settle_tied_votes(estimator, X, given)
     if given.ndim == 1:
-        given = np.stack([-given / 2, given / 2], 1)
-    scores = np.full((len(given), len(classes)), 0.0 if response == "predict_proba" else -np.inf)
-    scores[:, _places(np.asarray(estimator.classes_), classes)] = given
+        given = np.stack([-given, given], 1) / 2
+    elif response == "decision_function":
+        given = _settle_tied_votes(estimator, X, given)
+    elif response == "predict_log_proba":  # an underflow is no mask
+        given = np.where(given == -np.inf, _LOG_SMALLEST, given)
+    are_probabilities = response == "predict_proba"
+    scores = np.full((len(given), len(classes)), 0.0 if are_probabilities else -np.inf)
+    scores[:, _places(estimator.classes_, classes)] = given
     if len(classes) > 2:
         return scores
-    return scores[:, 1] if response == "predict_proba" else scores[:, 1] - scores[:, 0]
+    return scores[:, 1] if are_probabilities else scores[:, 1] - scores[:, 0]
 
 
 def _settle_tied_votes(estimator: Any, X: Any, scores: np.ndarray) -> np.ndarray:
     """Puts the prediction on top where votes tie: `SVC` breaks those ties in two different ways."""
-    votes, classes = scores.round(), np.asarray(estimator.classes_)
-    are_votes = votes.sum(1) == math.comb(len(classes), 2)
-    rows = np.flatnonzero(are_votes & ((votes == votes.max(1, keepdims=True)).sum(1) > 1))
+    votes = scores.round()
+    are_votes = votes.sum(1) == math.comb(scores.shape[1], 2)
+    leaders = (votes == votes.max(1, keepdims=True)).sum(1)
+    rows = np.flatnonzero(are_votes & (leaders > 1))
     if len(rows):
-        predicted = _places(estimator.predict(_safe_indexing(indexable(X)[0], rows)), classes)
+        predicted = estimator.predict(_safe_indexing(indexable(X)[0], rows))
         scores = scores.copy()
-        scores[rows, predicted] = np.nextafter(scores[rows].max(1), np.inf)
+        columns = _places(predicted, np.asarray(estimator.classes_))
+        scores[rows, columns] = np.nextafter(scores[rows].max(1), np.inf)
     return scores
-
-
-def _held_out(estimator: Any, X: Any, y: Any, train: Any, test: Any, params: Any, *how: Any) -> Any:
-    parts = [_safe_indexing(X, rows) for rows in (train, test)]
-    if get_tags(estimator).input_tags.pairwise:
-        parts = [_safe_indexing(part, train, axis=1) for part in parts]
-    sized = {name: value for name, value in params.items() if isinstance(value, Sized)}
-    by_row = [name for name, value in sized.items() if len(value) == len(y)]
-    params = params | {name: _safe_indexing(params[name], train) for name in by_row}
-    return _scores(estimator.fit(parts[0], y[train], **params), parts[1], *how)

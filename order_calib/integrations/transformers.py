@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import math
 import os
 from collections.abc import MutableMapping
@@ -122,7 +123,7 @@ def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | N
     if served:
         served.on(model.device)  # type: ignore[arg-type]
     outer: Any = getattr(model, "_orig_mod", model)  # the wrapper of torch.compile has this name
-    base = getattr(outer, "get_base_model", lambda: outer)()
+    base = _base(outer)
     for module in (outer, base):
         module.__class__ = _attached_class(_plain_class(module))
         if own := vars(module).get("forward"):  # as accelerate sets, to move inputs and weights
@@ -140,7 +141,9 @@ def load(model_class: Any, name: str | os.PathLike[str], **keywords: Any) -> Any
         )
     place = {key: keywords[key] for key in _HUB_KEYWORDS.split() if key in keywords}
     path = transformers.utils.cached_file(name, FILE_NAME, **place)
-    return attach(model_class.from_pretrained(name, **keywords), path)
+    loaded = model_class.from_pretrained(name, **keywords)
+    attach(loaded[0] if keywords.get("output_loading_info") else loaded, path)
+    return loaded
 
 
 @functools.cache
@@ -157,6 +160,11 @@ def _attached_class(kind: Any) -> type:
     if hasattr(kind, "generate"):
         members["generate"] = _generate
     return type(kind.__name__, (kind,), members)
+
+
+def _base(model: Any) -> Any:
+    """The model inside a PEFT model. Any other is its own base."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _plain_class(model: Any) -> Any:
@@ -191,10 +199,13 @@ def _calibrate(model: Any, inputs: Any, output: Any) -> Any:
     if (served := _active(model)) is None:
         return output
     if isinstance(output, tuple):
-        first = int(output[0].ndim == 0)  # a loss comes first
-        last = first + hasattr(model, "qa_outputs")
-        calibrated = (_serve(model, served, raw, last > first) for raw in output[first : last + 1])
-        return (*output[:first], *calibrated, *output[last + 1 :])
+        # The logits follow any losses, which have no axes.
+        parts = list(output)
+        first = next(i for i, part in enumerate(parts) if getattr(part, "ndim", 0))
+        is_span = hasattr(model, "qa_outputs")
+        for i in (first, first + 1) if is_span else (first,):
+            parts[i] = _serve(model, served, parts[i], is_span)
+        return tuple(parts)
     fields = output if isinstance(output, MutableMapping) else {}
     if not (names := [name for name in ("logits", *SPAN_FIELDS) if name in fields]):
         raise TypeError(
@@ -218,13 +229,23 @@ def _serve(model: Any, served: _Served, raw: Tensor, is_span: bool) -> Tensor:
 
 
 def _generate(model: Any, /, *args: Any, **keywords: Any) -> Any:
-    generate, served = _plain_class(model).generate, _active(model)
+    generate = _plain_class(model).generate
+    served = _active(model)
+    # The processors may come by position, so every argument after the inputs is given its name.
+    names = list(inspect.signature(_plain_class(_base(model)).generate).parameters)[2:]
+    if "logits_processor" in names:
+        keywords = dict(zip(names, args[1:], strict=False), **keywords)
+        args = args[:1]
     given = keywords.get("logits_processor") or []
     if served and not any(isinstance(processor, _Processor) for processor in given):
-        values = (*args, *keywords.values(), model.generation_config)
-        beams = [c.num_beams for c in values if isinstance(c, transformers.GenerationConfig)]
+        beams = (
+            keywords.get("num_beams")
+            or getattr(keywords.get("generation_config"), "num_beams", None)
+            or model.generation_config.num_beams
+            or 1
+        )
         ours = _Processor(served.calibrator)
-        if next(filter(None, [keywords.get("num_beams"), *beams]), 1) > 1 and ours.sees_level():
+        if beams > 1 and ours.sees_level():
             return generate(model, *args, **keywords)  # forward calibrates, while it has the level
         keywords["logits_processor"] = transformers.LogitsProcessorList([*given, ours])
     with pausing(served):

@@ -8,7 +8,7 @@ from order_calib.nn.integrand import Integrand
 from order_calib.nn.layers import Hidden, mlp
 from order_calib.ops.monotonic import monotonic
 from order_calib.reference.monotonic import Result
-from order_calib.runtime import checks
+from order_calib.runtime import checks, torch_private
 
 # Where the integrand has faded, a unit of noise moves a flow's sample by 1 / (_FLOOR * scale).
 _FLOOR = 0.01
@@ -128,6 +128,13 @@ class Monotonic(nn.Module):
         return monotonic(self.integrand, result, self.steps, x, affine, self.floor.to(x), context)
 
 
+class _Inverse(torch_private.InverseTransform):
+    """torch's own forgets what it inverts when it is pickled or copied."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.inv, "inv")
+
+
 class MonotonicTransform(Transform):
     """What `Monotonic.transform` returns. It follows the module's weights as they change."""
 
@@ -139,6 +146,10 @@ class MonotonicTransform(Transform):
     def __init__(self, module: Monotonic, context: Tensor | None, cache_size: int = 0) -> None:
         super().__init__(cache_size=cache_size)
         self.module, self.context = module, context
+
+    @property
+    def inv(self) -> Transform:
+        return _Inverse(self)
 
     def with_cache(self, cache_size: int = 1) -> Transform:
         return MonotonicTransform(self.module, self.context, cache_size)

@@ -22,6 +22,8 @@ has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 # Joins tensors of any shapes into one vector.
 flattened = torch._C._nn.flatten_dense_tensors
+# The type of a `Transform`'s `inv`.
+InverseTransform = torch.distributions.transforms._InverseTransform
 
 
 def assume_constant_result(function: _Function) -> _Function:

@@ -137,7 +137,7 @@ def _check_format(source: object, metadata: dict[str, str]) -> None:
             f"{source} is a safetensors file, but not a calibrator that oc.save wrote."
         )
     version = metadata.get("version")
-    if version not in map(str, range(1, VERSION + 1)):
+    if version not in list(map(str, range(1, VERSION + 1))):
         raise ValueError(
             f"{source} has format version {version!r:.20}, and this release reads up to version "
             f"{VERSION}. A newer release wrote it: upgrade order_calib."
@@ -150,7 +150,7 @@ def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
     for _, tensor in by_name:
         dense = tensor.flatten().clone(memory_format=torch.contiguous_format)
-        digest.update(dense.view(torch.uint8).numpy())
+        digest.update(dense.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -1,5 +1,7 @@
 """`Monotonic` in torch.distributions, in the compiler, and beside UMNN and zuko."""
 
+import copy
+import pickle
 import re
 import subprocess
 import sys
@@ -158,3 +160,15 @@ def test_the_example_learns_and_plots(tmp_path):
     assert flow < normal - 0.3
     assert float(re.findall(r"samples is at (\S+)", printed)[0]) < 1000
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda flow: pickle.loads(pickle.dumps(flow))])
+def test_a_flow_survives_a_pickle_and_a_copy(twin_of):
+    f, x = oc.nn.Monotonic(8, context_features=2), torch.randn(5)
+    base = torch.distributions.Normal(0.0, 1.0)
+    flow = torch.distributions.TransformedDistribution(base, f.transform(torch.randn(5, 2)).inv)
+    twin_f, twin = twin_of((f, flow))
+    torch.testing.assert_close(twin.log_prob(x), flow.log_prob(x))
+    twin.rsample((3,)).sum().backward()
+    assert all(p.grad is not None for p in twin_f.parameters())
+    assert all(p.grad is None for p in f.parameters())

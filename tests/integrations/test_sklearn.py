@@ -5,6 +5,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import sklearn
 from sklearn.base import clone
 from sklearn.datasets import load_digits, make_classification
@@ -96,7 +97,7 @@ def test_a_frozen_estimator_is_not_trained_and_keeps_its_classes():
     model = quick(FrozenEstimator(trained)).fit(X[rows], names[rows])
     expected = oc.fit(trained.decision_function(X[rows]), y[rows], method="temperature")
     assert (trained.coef_ == weights).all()
-    assert model.classes_.tolist() == ["cat", "dog", "eel"]
+    assert model.classes_.tolist() == list(model.calibrator_.class_names) == ["cat", "dog", "eel"]
     assert model.calibrator_.report.temperature == expected.report.temperature
     with pytest.raises(ValueError, match="y holds 'fox'"):
         model.fit(X[:2], ["cat", "fox"])
@@ -163,6 +164,34 @@ def test_weights_reach_the_step_of_a_pipeline():
         np.testing.assert_allclose(
             outer.fit(X, y, sample_weight=weights).predict_proba(X), expected
         )
+
+
+@pytest.mark.parametrize("weight", [1, 0.5])
+def test_one_weight_stands_for_every_row(weight):
+    X, y = data()
+    expected = quick(LinearSVC()).fit(X, y, np.full(len(y), weight)).predict_proba(X)
+    np.testing.assert_array_equal(quick(LinearSVC()).fit(X, y, weight).predict_proba(X), expected)
+
+
+class ChecksItsRows(GaussianNB):
+    def fit(self, X, y, by_row=None, whole=None):
+        assert (by_row.toarray() == X).all() and whole.shape == (2, 2)
+        return super().fit(X, y)
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_matrix, scipy.sparse.coo_array])
+def test_a_sparse_keyword_of_fit_is_split_with_the_rows(kind):
+    X, y = data()
+    model = quick(ChecksItsRows()).fit(X, y, by_row=kind(X), whole=kind(np.eye(2)))
+    assert model.calibrator_.report.rows == len(y)
+
+
+def test_classes_that_are_numbers_name_the_calibrators_columns():
+    X, y = data()
+    model = quick(LinearSVC()).fit(X, np.array([2, -100, 1])[y])
+    expected = quick(LinearSVC()).fit(X, np.array([2, 0, 1])[y])
+    assert model.calibrator_.class_names == ("-100", "1", "2")
+    np.testing.assert_array_equal(model.predict_proba(X), expected.predict_proba(X))
 
 
 def test_frames_searches_and_joblib(tmp_path):

@@ -302,6 +302,37 @@ def test_a_processor_replaces_the_attached_calibrator(calibrator):
     torch.testing.assert_close(out.scores, generate(language_model(), processor).scores)
 
 
+@pytest.mark.parametrize("wrap", [lambda model: model, with_lora])
+def test_generate_takes_its_arguments_by_position(calibrator, wrap):
+    model = attach(wrap(language_model()), calibrator)
+    config = transformers.GenerationConfig(
+        max_new_tokens=STEPS, return_dict_in_generate=True, output_scores=True
+    )
+    ban = transformers.SuppressTokensLogitsProcessor([5, 6])
+    for processors in ([], [ban]):
+        out = model.generate(PROMPTS, config, transformers.LogitsProcessorList(processors))
+        torch.testing.assert_close(out.scores, generate(model, *processors).scores)
+        torch.testing.assert_close(out.scores[0].logsumexp(1), torch.zeros(2))
+
+
+def test_load_hands_on_what_it_learned_of_the_weights(calibrator, tmp_path):
+    attach(language_model(), calibrator).save_pretrained(tmp_path)
+    model, info = load(transformers.AutoModelForCausalLM, tmp_path, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert_calibrated(model, language_model(), calibrator)
+
+
+@pytest.mark.parametrize("labels", [None, PROMPTS])
+def test_logits_are_found_behind_any_number_of_losses(calibrator, labels):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    config = transformers.MixtralConfig(vocab_size=len(WORDS), use_cache=False, **sizes, **heads)
+    model = attach(transformers.MixtralForCausalLM(config).eval(), calibrator)
+    options = {"labels": labels, "output_router_logits": True}
+    expected = model(PROMPTS, **options)
+    torch.testing.assert_close(model(PROMPTS, **options, return_dict=False), expected.to_tuple())
+
+
 def test_zero_shot_labels_stay():
     model = classifier(num_labels=3)
     model.config.label2id = {"neutral": 0, "ENTAILMENT": 1, "contradiction": 2}
