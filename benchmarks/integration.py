@@ -11,6 +11,7 @@ from torch import Tensor
 import order_calib as oc
 from benchmarks import tables
 from benchmarks.measure import Record, both_ways, check, compiled, forward, peak_bytes, race
+from order_calib.reference.table import build_table
 
 STEPS = 50
 # The limits' standard deviation. The further they reach, the more units switch on the way.
@@ -43,7 +44,8 @@ def _zuko(g: oc.nn.Integrand, context: Tensor, x: Tensor) -> Tensor:
 
 def _eager_table(module: oc.nn.Diagonal, x: Tensor) -> Tensor:
     """The same table and the least that a lookup takes, with no care for masks or order."""
-    values, slopes = module.build_table(x.dtype).unbind(1)
+    integrals = functools.partial(oc.integrate, module.integrand)
+    values, slopes = build_table(integrals, x, module.locate_panels()).unbind(1)
     step = 2.0**module.exponent
     knots = (
         (x.detach() / step)

@@ -25,6 +25,13 @@ class Arena {
 
   OC_INLINE size_t used() const { return used_; }
 
+  // The same launch with the scratch that is left, for a later step.
+  OC_INLINE Launch rest_of(Launch launch) {
+    launch.scratch = take<char>(0);
+    launch.scratch_bytes -= used_;
+    return launch;
+  }
+
  private:
   char* base_;
   size_t used_ = 0;

@@ -136,6 +136,7 @@ struct TailArgs {
 };
 
 // Maps (outer, width, inner) logits through a table. `top` is each row's maximum. See core/table.h.
+// For the kernel `temper`, `table` is the temperature's logarithm alone.
 struct LookupArgs {
   int64_t outer, inner;
   int width;

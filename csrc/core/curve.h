@@ -10,14 +10,15 @@ namespace oc {
 // Scores of (outer, labels, inner). The other tensors have the type of `out`. There is one piece
 // more than there are knots. If `paired`, there is one label, and its axis holds two classes.
 // `shift`, which may be absent, has an entry for each label's absence and for its presence.
+// With `grad`, which is that of the logits, `out` is the gradient for the scores.
 struct ServeScoresArgs {
   int64_t outer, inner;
   int labels, pieces;
   bool paired, probabilities, as_probabilities;
   double mask_level;
-  Array x, knots, log_slopes, offsets, shift, out;
+  Array x, knots, log_slopes, offsets, shift, grad, out;
   OC_FIELDS(outer, inner, labels, pieces, paired, probabilities, as_probabilities, mask_level, x,
-            knots, log_slopes, offsets, shift, out)
+            knots, log_slopes, offsets, shift, grad, out)
 };
 
 constexpr int kMaxPieces = 128;
@@ -40,11 +41,7 @@ class Curve {
   }
 
   OC_INLINE V serve(V score) const {
-    V z = score;
-    if (args_.probabilities) {
-      const auto valid = (score >= -kOvershoot<T>)&(T(1) - score >= -kOvershoot<T>);
-      z = valid ? log_odds(T(1) - score, score) : splat<V>(kNaN<T>);
-    }
+    const V z = logit(score);
     V out = image(z);
     out = z > static_cast<T>(args_.mask_level) ? out : lesser(out, z);
     out = z < kInfinity<T> ? out : z;
@@ -53,11 +50,9 @@ class Curve {
 
   // Maps the difference of two classes' scores. The larger logit becomes 0, and a mask stays.
   OC_INLINE void serve(V& first, V& second) const {
-    const T level = args_.probabilities ? -kInfinity<T> : static_cast<T>(args_.mask_level);
-    const T least = args_.probabilities ? -kOvershoot<T> : -kInfinity<T>;
-    const auto valid =
-        (first >= least) & (second >= least) & (first < kInfinity<T>)&(second < kInfinity<T>);
-    const V z = args_.probabilities ? log_odds(first, second) : second - first;
+    const T level = pair_mask_level();
+    const auto valid = is_valid(first) & is_valid(second);
+    const V z = logit(first, second);
     const V lead = image((first > level) & (second > level) ? z : V{});
     first = first > level ? (lead > 0 ? -lead : V{}) : first;
     second = second > level ? (lead > 0 ? V{} : lead) : second;
@@ -68,7 +63,59 @@ class Curve {
     first = valid ? first : splat<V>(kNaN<T>), second = valid ? second : splat<V>(kNaN<T>);
   }
 
+  // The gradient for a score, from that for its result.
+  OC_INLINE V pull_back(V score, V grad) const {
+    const V z = logit(score);
+    V pull = grad * slope_at(z);
+    if (args_.probabilities) {
+      pull = through_log_probability(score, pull) + through_log_probability(T(1) - score, pull);
+    }
+    return (z > static_cast<T>(args_.mask_level)) & (z < kInfinity<T>) ? pull : V{};
+  }
+
+  // The same for two classes, in place. Only the one that is behind has a result that moves.
+  OC_INLINE void pull_back(V first, V second, V& for_first, V& for_second) const {
+    const T level = pair_mask_level();
+    const V z = logit(first, second);
+    const auto moves = is_valid(first) & is_valid(second) & (first > level) & (second > level) &
+                       (magnitude(z) < kInfinity<T>);
+    const V pull = (image(z) > 0 ? -for_first : for_second) * slope_at(z);
+    for_first = args_.probabilities ? through_log_probability(first, -pull) : -pull;
+    for_second = args_.probabilities ? through_log_probability(second, pull) : pull;
+    for_first = moves ? for_first : V{};
+    for_second = moves ? for_second : V{};
+  }
+
  private:
+  OC_INLINE V logit(V score) const {
+    if (!args_.probabilities) return score;
+    const auto valid = (score >= -kOvershoot<T>)&(T(1) - score >= -kOvershoot<T>);
+    return valid ? log_odds(T(1) - score, score) : splat<V>(kNaN<T>);
+  }
+
+  OC_INLINE V logit(V first, V second) const {
+    return args_.probabilities ? log_odds(first, second) : second - first;
+  }
+
+  OC_INLINE T pair_mask_level() const {
+    return args_.probabilities ? -kInfinity<T> : static_cast<T>(args_.mask_level);
+  }
+
+  // For one of two classes' scores.
+  OC_INLINE auto is_valid(V score) const {
+    const T least = args_.probabilities ? -kOvershoot<T> : -kInfinity<T>;
+    return (score >= least) & (score < kInfinity<T>);
+  }
+
+  // On a knot it is that of the piece above.
+  OC_INLINE V slope_at(V z) const {
+    V slope = splat<V>(slope_(0));
+    for (int piece = 1; piece < args_.pieces; ++piece) {
+      slope = z >= args_.knots.as<T>()[piece - 1] ? splat<V>(slope_(piece)) : slope;
+    }
+    return slope;
+  }
+
   static OC_INLINE V log_odds(V against, V p) {
     const V odds = log_probability(p) - log_probability(against);
     // Next to one half the two logarithms may round to one float, and the sign must not be lost.

@@ -3,6 +3,9 @@
 //   OC_KERNEL(top, TopArgs, run_top);
 //
 // and `backend.launch("top", device, rows=..., x=...)` then fills a TopArgs by name and runs it.
+//
+// An OC_QUESTION runs nothing. Its function gives Python a number that a backend alone knows, such
+// as whether it has a kernel for some size. See `ask` in order_calib/runtime/backends.py.
 #pragma once
 
 #include <type_traits>
@@ -79,6 +82,11 @@ static size_t run_with(const void* args, const Launch& launch) {
   return kRun(*static_cast<const Args*>(args), launch);
 }
 
+template <class Args, size_t (*kAnswer)(const Args&)>
+static size_t answer_with(const Args& args, const Launch&) {
+  return kAnswer(args);
+}
+
 }  // namespace oc
 
 #define OC_QUOTE(text) #text
@@ -90,3 +98,6 @@ static size_t run_with(const void* args, const Launch& launch) {
   constexpr Kernel name##_entry{OC_NAME_OF(OC_TARGET), #name, fields_of<Args>, \
                                 run_with<Args, run>};                          \
   [[maybe_unused]] const bool name##_enlisted = enlist(&name##_entry)
+
+// Python brings a question no scratch, so the answer reaches it as the bytes that are needed.
+#define OC_QUESTION(name, Args, answer) OC_KERNEL(ask_##name, Args, (answer_with<Args, answer>))

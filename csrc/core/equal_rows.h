@@ -8,17 +8,17 @@
 namespace oc {
 
 struct EqualRowsArgs {
-  int64_t count;
+  int64_t rows;
   int width;
   Array x, first;
-  OC_FIELDS(count, width, x, first)
+  OC_FIELDS(rows, width, x, first)
 };
 
 template <class T>
 class HashedRows {
  public:
   OC_INLINE explicit HashedRows(const EqualRowsArgs& args) : args_(args), bits_(1) {
-    while (size() < 2 * args.count) ++bits_;
+    while (size() < 2 * args.rows) ++bits_;
   }
 
   OC_INLINE int64_t size() const { return int64_t{1} << bits_; }

@@ -52,6 +52,12 @@ OC_INLINE V log_probability(V p) {
   return lesser(split.log(), (split.n + Lane<V>(1)) * kLog2<V>);
 }
 
+// The gradient for p, from that for its logarithm.
+template <class V>
+OC_INLINE V through_log_probability(V p, V grad) {
+  return p >= kLeastProbability<Lane<V>> ? grad / p : V{};
+}
+
 template <class V>
 constexpr Lane<V> kWidestExponent = sizeof(Lane<V>) == 4 ? 87 : 708;
 

@@ -11,17 +11,19 @@ namespace oc {
 
 constexpr int kMaxLayers = 4;
 
-// The kernel runs backward if `grad` is there. A gradient that is not wanted is absent.
-//
-// `order` and `kept` go from the forward pass to the backward one, in layouts that belong to the
-// backend. `order` has a byte for each logit, and `kept` has each row's hidden levels. The
-// slopes are computed again, which costs about as much as keeping them.
+// What goes from the forward pass to the backward one is laid out by the backend, in as many bytes
+// as it asks for each this many rows.
+constexpr int kKeptRows = 128;
+
+// The kernel runs backward if `grad` is there. A gradient that is not wanted is absent. A question
+// has no tensors, and gives the type of x in `dtype`.
 struct MapNetworkArgs : RowArgs {
   bool sees_sorted;            // or the network sees the row by class
   int hidden[kMaxLayers - 1];  // widths, and 0 after the last
+  DType dtype;
   Array parameters[2 * kMaxLayers], grad_parameters[2 * kMaxLayers];  // each weight, then its bias
   Array kept;
-  OC_FIELDS(outer, inner, width, formula.zero_top, sees_sorted, hidden, x, parameters, order, kept,
+  OC_FIELDS(outer, inner, width, formula.zero_top, sees_sorted, hidden, dtype, x, parameters, kept,
             grad, out, grad_parameters)
 
   OC_INLINE Formula module_formula() const { return {false, true, false, true, formula.zero_top}; }
@@ -51,8 +53,16 @@ struct Levels {
     return count;
   }
 
+  OC_INLINE int widest_hidden() const {
+    int widest = 0;
+    for (int level = 1; level < layers; ++level) widest = greater(widest, size[level]);
+    return widest;
+  }
+
   int layers = 1;
   int size[kMaxLayers + 1] = {}, start[kMaxLayers + 2] = {};
 };
+
+static inline size_t kept_rows(const MapNetworkArgs&) { return kKeptRows; }
 
 }  // namespace oc

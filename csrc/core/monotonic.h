@@ -22,9 +22,8 @@ struct MonotonicArgs : NetworkArgs {
   Result result;
   Grid grid;
   Array x, affine, floor, rows, crossings, out, grad_x, grad_affine;
-  OC_FIELDS(count, first_width, second_width, third_width, tanh, parameters, shift, grad,
-            grad_parameters, grad_shift, result, grid.density, grid.panel_width, grid.last_edge, x,
-            affine, floor, rows, crossings, out, grad_x, grad_affine)
+  OC_NETWORK_FIELDS(result, grid.density, grid.panel_width, grid.last_edge, x, affine, floor, rows,
+                    crossings, out, grad_x, grad_affine)
 
   // About how many nodes an element at 2 takes, which is what a kernel's design goes by. An inverse
   // must get the design of the value, so that it rounds as that does.
@@ -45,6 +44,9 @@ struct MonotonicArgs : NetworkArgs {
     return logarithm > 0 ? 1 / small : small;
   }
 };
+
+// A question: the numbers that `crossings` holds for each element.
+static inline size_t crossing_size(const MonotonicArgs&) { return kCrossingSize; }
 
 // Where a panel rises by fewer roundings than this, each value is taken over a stretch of it, which
 // a closed form cannot see. The inverse finds that stretch's near end by halving the panel.

@@ -35,6 +35,14 @@ struct ServeRowsArgs {
   OC_INLINE int ranks() const { return head ? head : width; }
 };
 
+// A question: whether the backend has a kernel for such a calibrator.
+struct ServedSize {
+  int width, head, segments;
+  bool mixes;  // it has a matrix between classes
+  DType dtype;
+  OC_FIELDS(width, head, segments, mixes, dtype)
+};
+
 constexpr int kControls = 3;
 constexpr int kClassWeights = kControls + 3;
 
@@ -102,7 +110,9 @@ class RankSlopes {
   }
 
   // From the gradient of the logarithm of each segment's slope to that of each knot's depth.
-  void pull_back(const Knot* knots, const V* by_segment, V* by_knot) const {
+  // `knots[k]` is knot(k), which the caller may have kept.
+  template <class Knots>
+  OC_INLINE void pull_back(const Knots& knots, const V* by_segment, V* by_knot) const {
     const int segments = args_.segments;
     const auto inside = [](V v, const T* edges) { return (v >= edges[0]) & (v <= edges[1]); };
     // First to each knot's `log`.
@@ -135,14 +145,15 @@ class RankSlopes {
     // And then to `scaled`, of which each slope is also a secant.
     for (int k = 0; k <= segments; ++k) by_knot[k] *= tangent(knots[k]);
     for (int k = 0; (bend_ || leak_ != 1) && k < segments; ++k) {
-      const V gap = knots[k + 1].scaled - knots[k].scaled;
-      const V secant = times_secant(splat<V>(1), knots[k], knots[k + 1]);
+      const Knot upper = knots[k], lower = knots[k + 1];
+      const V gap = lower.scaled - upper.scaled;
+      const V secant = times_secant(splat<V>(1), upper, lower);
       const auto has_length = (gap > 0) & (secant > 0);
       const V pull = by_segment[k] / gap;
       // With no length, it is the bend's own slope at the knot.
-      const V bending = by_segment[k] * bend_ * tangent(knots[k]);
-      by_knot[k] -= has_length ? pull * (tangent(knots[k]) / secant - T(1)) : bending;
-      by_knot[k + 1] += has_length ? pull * (tangent(knots[k + 1]) / secant - T(1)) : V{};
+      const V bending = by_segment[k] * bend_ * tangent(upper);
+      by_knot[k] -= has_length ? pull * (tangent(upper) / secant - T(1)) : bending;
+      by_knot[k + 1] += has_length ? pull * (tangent(lower) / secant - T(1)) : V{};
     }
     for (int k = 0; k <= segments; ++k) by_knot[k] *= slope_;
   }

@@ -73,6 +73,45 @@ class Reading {
   T level_;
 };
 
+// Turns the gradients of a whole row's results into those of its logits, by rank and in place. V is
+// a number, or a vector with a row in each lane.
+//
+// The Row has logit(rank), grad(rank) and set_grad(rank, value). Its start(k) is segment k's first
+// rank, which knots from a file that fall cannot lower, and start(segments) is the last rank. It
+// also has the `knots`, and room for a V for each in `by_segment` and in `by_knot`.
+template <class V, class Slopes, class Row>
+OC_INLINE void climb(const Slopes& slopes, int segments, const Row& row) {
+  // A gap lowers every result under it.
+  V under{}, last_pull{};
+  for (int k = segments - 1, rank = row.start(segments); k >= 0; --k) {
+    const V slope = slopes.slope(k, row.knots[k], row.knots[k + 1]);
+    V by_log_slope{};
+    for (const int start = row.start(k); rank > start; --rank) {
+      const auto masked = is_masked(row.logit(rank));
+      under += masked ? V{} : row.grad(rank);
+      const V pull = under * slope;
+      const V gap = lesser(row.logit(rank - 1) - row.logit(rank), splat<V>(kLargest<V>));
+      by_log_slope -= masked ? V{} : pull * gap;
+      row.set_grad(rank, pull - last_pull);
+      last_pull = pull;
+    }
+    row.by_segment[k] = by_log_slope;
+  }
+
+  // A depth is the top less a knot's logit. A masked knot has the depth of the one above.
+  slopes.pull_back(row.knots, row.by_segment, row.by_knot);
+  V top = -last_pull, carried{};
+  for (int k = segments; k >= 0; --k) {
+    const int rank = slopes.rank(k);
+    const V pull = carried + row.by_knot[k];
+    carried = is_masked(row.logit(rank)) ? pull : V{};
+    if (!rank) continue;
+    row.set_grad(rank, row.grad(rank) - (pull - carried));
+    top += pull - carried;
+  }
+  row.set_grad(0, top);
+}
+
 // The rest of a row, under the last score of its head.
 template <class T>
 struct ServedTail {

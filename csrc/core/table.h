@@ -7,6 +7,7 @@
 // make the map fall at a knot.
 #pragma once
 
+#include "core/logarithm.h"
 #include "core/weak_order.h"
 
 namespace oc {
@@ -51,6 +52,8 @@ class Table {
     return lesser(cap, multiply_add(offset, slope, value));
   }
 
+  OC_INLINE T slope_at(T x) const { return slope(locate(x).entry); }
+
   OC_INLINE T operator()(T x) const {
     const auto [entry, offset] = locate(x);
     return interpolate(value(entry), slope(entry), cap(entry), offset);
@@ -60,6 +63,33 @@ class Table {
   const T* entries_;
   int last_;
   T first_, end_, step_, density_;
+};
+
+// Temperature scaling, which needs no table.
+template <class T>
+class Line {
+  // The logarithm counts only this far from zero, so that the slope is a normal float32.
+  static constexpr T kWidestLog = 80;
+
+ public:
+  OC_INLINE explicit Line(const LookupArgs& args)
+      : log_(*args.table.as<T>()),
+        slope_(exponential(greater(-kWidestLog, lesser(kWidestLog, -log_)))) {}
+
+  OC_INLINE T slope_at(T) const { return slope_; }
+
+  template <class V>
+  OC_INLINE V operator()(V x) const {
+    return lesser(splat<V>(kLargest<T>), multiply_add(x, splat<V>(slope_), V{}));
+  }
+
+  // The gradient for the logarithm, from a sum of logits times their results' gradients.
+  OC_INLINE double grad_log(double moment) const {
+    return magnitude(log_) > kWidestLog ? 0 : -moment * slope_;
+  }
+
+ private:
+  T log_, slope_;
 };
 
 // The result for x, whose image is `image`, in a row whose largest logit is `top`.

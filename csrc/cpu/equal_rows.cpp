@@ -13,8 +13,8 @@ size_t find(const EqualRowsArgs& args, const Launch& launch) {
   int64_t *const table = static_cast<int64_t*>(launch.scratch), *first = args.first.as<int64_t>();
   memset(table, -1, needed);
   // The hashes come first, so that several rows' chains of products overlap.
-  for (int64_t row = 0; row < args.count; ++row) first[row] = rows.home(row);
-  for (int64_t row = 0; row < args.count; ++row) {
+  for (int64_t row = 0; row < args.rows; ++row) first[row] = rows.home(row);
+  for (int64_t row = 0; row < args.rows; ++row) {
     int64_t place = first[row];
     while (table[place] >= 0 && !rows.equal(table[place], row)) place = rows.after(place);
     if (table[place] < 0) table[place] = row;

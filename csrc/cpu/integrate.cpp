@@ -1,10 +1,16 @@
 // Quadrature of a small network. Each lane holds one integral, and takes its nodes in turn.
+#include "cpu/integrate.h"
+
 #include "core/entry.h"
+#include "cpu/flat_parameters.h"
 #include "cpu/integrand.h"
 #include "cpu/sweep.h"
 
 namespace oc::OC_TARGET {
 namespace {
+
+// The least that the lanes add up before their sums move to float64.
+constexpr int kEvaluationsASum = 16;
 
 template <class T, class Activation>
 class Worker : public Network<T, Activation> {
@@ -16,12 +22,18 @@ class Worker : public Network<T, Activation> {
 
   void run(int64_t first, int64_t end) {
     this->reset();
+    int evaluations = 0;
     for (int64_t batch = first; batch < end; ++batch) {
       start_ = batch * kPoints<T>;
       count_ = static_cast<int>(lesser<int64_t>(kPoints<T>, args_.count - start_));
       lower_ = read(args_.lower), upper_ = read(args_.upper);
       for (int point = 0; point < count_; ++point) this->read_shift(point, start_ + point);
       args_.grad.data ? backward() : forward();
+      evaluations += args_.nodes;
+      if (evaluations >= kEvaluationsASum || batch + 1 == end) {
+        this->widen_sums();
+        evaluations = 0;
+      }
     }
   }
 
@@ -71,7 +83,6 @@ class Worker : public Network<T, Activation> {
       write(node ? args_.grad_upper : args_.grad_lower, g);
     }
     for (int point = 0; point < count_; ++point) this->write_grad_shift(point, start_ + point);
-    this->widen_sums();
   }
 
   const IntegralArgs& args_;
@@ -87,6 +98,16 @@ size_t run(const IntegralArgs& args, const Launch& launch) {
 
 }  // namespace
 
-OC_KERNEL(integrate, IntegralArgs, run);
+size_t run_integrate(const IntegralArgs& args, const Launch& launch) {
+  return with_flat_parameters(args, launch, run);
+}
+
+size_t takes_network(const IntegralArgs& args) {
+  if (args.tanh) return !args.third_width() && args.widest() <= kMaxTanhWidth;
+  return args.widest() <= kMaxSweptWidth;
+}
+
+OC_KERNEL(integrate, IntegralArgs, run_integrate);
+OC_QUESTION(takes_network, IntegralArgs, takes_network);
 
 }  // namespace oc::OC_TARGET

@@ -6,11 +6,10 @@
 #include "cpu/parallel.h"
 #include "cpu/records.h"
 #include "cpu/stream.h"
+#include "cpu/tops.h"
 
 namespace oc::OC_TARGET {
 namespace {
-
-constexpr int kRun = 1024;
 
 template <class T>
 class Worker {
@@ -31,8 +30,12 @@ class Worker {
         third_(arena.take<T>(kRun + kStep)) {}
 
   void run(int64_t first_run, int64_t end_run) {
-    for (int i = 0; i < entries_; ++i)
-      lines_[i] = {table_.value(i), table_.slope(i), table_.cap(i), 0};
+    // A line is an entry and the one after it, whose value is the cap.
+    const int last = entries_ - 1;
+    const T* const entries = args_.table.as<T>();
+    Line* const lines = lines_;
+    for (int i = 0; i < last; ++i) memcpy(lines + i, entries + 2 * i, sizeof(Line));
+    lines[last] = {table_.value(last), table_.slope(last), table_.cap(last), 0};
     if (args_.grad_table.data) memset(sums_, 0, entries_ * sizeof(Pair));
     visit<T>(args_.x, [&](auto* x) {
       for (int64_t at = first_run * kRun; at < end_run * kRun; at += kRun) {
@@ -47,7 +50,9 @@ class Worker {
   }
 
   void write_sums() const {
-    for (int i = 0; i < 2 * entries_; ++i) args_.grad_table.as<T>()[i] = sums_[i / 2][i % 2];
+    const double* const sums = reinterpret_cast<const double*>(sums_);
+    T* const grad = args_.grad_table.as<T>();
+    for (int i = 0, count = 2 * entries_; i < count; ++i) grad[i] = sums[i];
   }
 
  private:
@@ -83,37 +88,25 @@ class Worker {
     }
   }
 
-  // Puts each element's row maximum in `tops`, and the image of that in `images`.
-  void spread_tops(int64_t at, int count, T* tops, T* images) const {
-    const int64_t inner = args_.inner, width = args_.width;
-    const T* const top = args_.top.as<T>();
-    if (inner > 1) {
-      for (int64_t i = 0, line = at / inner, column = at % inner; i < count; ++line, column = 0) {
-        const int64_t size = lesser(inner - column, count - i);
-        memcpy(tops + i, top + line / width * inner + column, size * sizeof(T));
-        i += size;
-      }
+  // Puts the image of each element's top in `images`. A row along the last axis is mapped once.
+  void map_tops(int64_t at, int count, const T* tops, T* images) const {
+    if (args_.inner > 1) {
       memcpy(images, tops, count * sizeof(T));
       return map(images, count);
     }
-    const int64_t first_row = at / width;
+    const int64_t width = args_.width, first_row = at / width;
     const int rows = static_cast<int>((at + count - 1) / width - first_row) + 1;
-    memcpy(third_, top + first_row, rows * sizeof(T));
+    memcpy(third_, args_.top.as<T>() + first_row, rows * sizeof(T));
     map(third_, rows);
-    for (int64_t row = 0, i = 0, end = width - at % width; row < rows;
-         ++row, i = end, end += width) {
-      for (; i < lesser<int64_t>(end, count); i += kStep) {
-        store(tops + i, splat<V>(top[first_row + row]));
-        store(images + i, splat<V>(third_[row]));
-      }
-    }
+    spread_over_rows(width, at, count, third_, images);
   }
 
   template <class Stored>
   void forward(const Stored* x, int64_t at, int count) const {
     T *const tops = first_, *const top_images = second_, *const images = third_;
     T* const out = args_.out.as<T>() + at;
-    spread_tops(at, count, tops, top_images);
+    spread_tops(args_, at, count, tops);
+    map_tops(at, count, tops, top_images);
     for (int i = 0; i < count; i += kStep) store(images + i, load_some<T>(x + i, count - i));
     map(images, count, next_run(x), next_run(out));
     const T mask_level_image = table_(kMaskLevel<T>);

@@ -197,12 +197,30 @@ size_t run(const MapNetworkArgs& args, const Launch& launch) {
   return workers.scratch_bytes();
 }
 
-size_t run_map_network(const MapNetworkArgs& args, const Launch& launch) {
+// The order and the hidden levels are kept. The slopes are computed again, which costs about as
+// much as keeping them. A module with no kernel keeps nothing.
+size_t kept_bytes(const MapNetworkArgs& args) {
+  const Levels levels(args);
+  if (args.width > kMaxModuleWidth || levels.widest_hidden() > kMaxModuleUnits) return 0;
+  const size_t unit_bytes = args.dtype == DType::kFloat64 ? sizeof(double) : sizeof(float);
+  return kKeptRows * (args.width + levels.kept_units() * unit_bytes);
+}
+
+size_t run_map_network(const MapNetworkArgs& given, const Launch& launch) {
+  MapNetworkArgs args = given;
+  if (args.kept.data) {
+    Arena kept(given.kept.data);
+    args.order.data = kept.take<uint8_t>(args.rows() * args.width);
+    args.order.dtype = DType::kUInt8;
+    args.kept.data = kept.take<char>(0);
+  }
   return args.is_double() ? run<double>(args, launch) : run<float>(args, launch);
 }
 
 }  // namespace
 
 OC_KERNEL(map_network, MapNetworkArgs, run_map_network);
+OC_QUESTION(kept_rows, MapNetworkArgs, kept_rows);
+OC_QUESTION(kept_bytes, MapNetworkArgs, kept_bytes);
 
 }  // namespace oc::OC_TARGET

@@ -3,6 +3,7 @@
 #include "core/monotonic.h"
 
 #include "core/entry.h"
+#include "cpu/flat_parameters.h"
 #include "cpu/integrand.h"
 #include "cpu/sweep.h"
 
@@ -137,8 +138,13 @@ size_t run(const MonotonicArgs& args, const Launch& launch) {
   return run_network<Worker>(args, launch, 2 * args.grid.density);
 }
 
+size_t run_monotonic(const MonotonicArgs& args, const Launch& launch) {
+  return with_flat_parameters(args, launch, run);
+}
+
 }  // namespace
 
-OC_KERNEL(monotonic, MonotonicArgs, run);
+OC_KERNEL(monotonic, MonotonicArgs, run_monotonic);
+OC_QUESTION(crossing_size, MonotonicArgs, crossing_size);
 
 }  // namespace oc::OC_TARGET

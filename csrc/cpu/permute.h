@@ -6,6 +6,7 @@
 
 #include "cpu/simd.h"
 #include "cpu/stream.h"
+#include "cpu/tuning.h"
 
 namespace oc::OC_TARGET {
 
@@ -15,6 +16,14 @@ OC_INLINE size_t place(const int32_t* order, int i) {
   const uint64_t pair = load<uint64_t>(order + (i & ~1));
   const bool low_half = i % 2 == (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__);
   return (low_half ? pair & 0xffffffff : pair >> 32) * kRows + i % kRows;
+}
+
+// In a row that outgrows the cache, fetches the places of a later turn's kStep moves.
+template <int kRows, int kStep, class E>
+OC_INLINE void fetch_places(const E* by_class, const int32_t* order, int i, int size) {
+  if (kRows > 1 || size <= kCachedWidth || i + kMovesAhead >= size) return;
+  OC_UNROLL
+  for (int j = 0; j < kStep; ++j) __builtin_prefetch(by_class + order[i + kMovesAhead + j], 0, 2);
 }
 
 // Each lane's pick among kCount vectors, by a tree of selects on the bits of its index.
@@ -77,6 +86,7 @@ OC_OUTLINE void gather_two(float* a, float* b, const int32_t* order, double* pai
   }
   for (int i = 0; i < size; i += kStep) {
     ahead.fetch(), also.fetch();
+    fetch_places<kRows, kStep>(pairs, order, i, size);
     OC_EACH(part, kStep / 4) {
       const auto two = [&](int j) OC_INLINED {
         return bit_cast<Vec<float, 4>>(
@@ -121,6 +131,7 @@ OC_OUTLINE void scatter(const E* from, const int32_t* order, E* to, int size, St
   constexpr int kPart = kStep < 8 ? kStep : 8;
   for (int i = 0; i < size; i += kStep) {
     ahead.fetch();
+    fetch_places<kRows, kStep>(to, order, i, size);
     OC_UNROLL
     for (int first = 0; first < kStep; first += kPart) {
       size_t at[kPart];

@@ -140,8 +140,13 @@ size_t run_serve_networks(const ServeNetworksArgs& args, const Launch& launch) {
                                                : run<float>(args, launch);
 }
 
+size_t serves_networks(const MapNetworkArgs& args) {
+  return args.width <= kMaxModuleWidth && Levels(args).widest_hidden() <= kMaxModuleUnits;
+}
+
 }  // namespace
 
 OC_KERNEL(serve_networks, ServeNetworksArgs, run_serve_networks);
+OC_QUESTION(serves_networks, MapNetworkArgs, serves_networks);
 
 }  // namespace oc::OC_TARGET

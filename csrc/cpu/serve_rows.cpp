@@ -172,8 +172,11 @@ size_t run_serve_rows(const ServeRowsArgs& args, const Launch& launch) {
                                            : choose_design<float>(args, launch);
 }
 
+size_t serves_rows(const ServedSize&) { return true; }
+
 }  // namespace
 
 OC_KERNEL(serve_rows, ServeRowsArgs, run_serve_rows);
+OC_QUESTION(serves_rows, ServedSize, serves_rows);
 
 }  // namespace oc::OC_TARGET

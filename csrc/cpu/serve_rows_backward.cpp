@@ -49,7 +49,7 @@ class Gradients {
       }
       slabs_.read(grad, by_class_);
       slabs_.gather(by_class_, sorted_.order, sorted_.results, slabs_.ahead(grad));
-      climb(sorted_.results);
+      through_map(sorted_.results);
       if (args_.probabilities) through_logarithm(sorted_.results);
       slabs_.scatter(sorted_.results, sorted_.order, by_class_, slabs_.ahead(rows_.out));
       if (any(spoiled)) slabs_.fill_rows(by_class_, kRows == 1 ? ~Bits<V>{} : spoiled, 0);
@@ -58,8 +58,20 @@ class Gradients {
   }
 
  private:
-  // Turns the results' gradients into the logits', by rank and in place.
-  void climb(T* grads) {
+  // The sorted slab, as `climb` reads it.
+  struct Climbed {
+    OC_INLINE Rows logit(int rank) const { return load<Rows>(logits + rank * kRows); }
+    OC_INLINE Rows grad(int rank) const { return load<Rows>(grads + rank * kRows); }
+    OC_INLINE void set_grad(int rank, Rows value) const { store(grads + rank * kRows, value); }
+    OC_INLINE int start(int k) const { return starts[k]; }
+
+    T *logits, *grads;
+    int* starts;
+    typename Slopes::Knot* knots;
+    Rows *by_segment, *by_knot;
+  };
+
+  void through_map(T* grads) {
     const Slopes slopes(args_, sorted_);
     const int segments = args_.segments;
     for (int k = 0; k <= segments; ++k) {
@@ -67,43 +79,12 @@ class Gradients {
       starts_[k] = k ? greater(starts_[k - 1], slopes.rank(k)) : 0;
     }
     starts_[segments] = args_.width - 1;
-    const auto logit = [&](int rank) { return load<Rows>(logits_ + rank * kRows); };
-
-    // A gap lowers every result under it.
-    Rows under{}, last_pull{};
-    for (int k = segments - 1; k >= 0; --k) {
-      const Rows slope = slopes.slope(k, knots_[k], knots_[k + 1]);
-      Rows by_log_slope{};
-      for (int rank = starts_[k + 1]; rank > starts_[k]; --rank) {
-        const auto masked = is_masked(logit(rank));
-        under += masked ? Rows{} : load<Rows>(grads + rank * kRows);
-        const Rows pull = under * slope;
-        const Rows gap = lesser(logit(rank - 1) - logit(rank), splat<Rows>(kLargest<T>));
-        by_log_slope -= masked ? Rows{} : pull * gap;
-        store(grads + rank * kRows, pull - last_pull);
-        last_pull = pull;
-      }
-      by_segment_[k] = by_log_slope;
-    }
-
-    // A depth is the top less a knot's logit. A masked knot has the depth of the one above.
-    slopes.pull_back(knots_, by_segment_, by_knot_);
-    Rows top = -last_pull, carried{};
-    for (int k = segments; k >= 0; --k) {
-      const int rank = slopes.rank(k);
-      const Rows pull = carried + by_knot_[k];
-      carried = is_masked(logit(rank)) ? pull : Rows{};
-      if (!rank) continue;
-      store(grads + rank * kRows, load<Rows>(grads + rank * kRows) - (pull - carried));
-      top += pull - carried;
-    }
-    store(grads, top);
+    climb<Rows>(slopes, segments, Climbed{logits_, grads, starts_, knots_, by_segment_, by_knot_});
   }
 
   void through_logarithm(T* grads) const {
     for (int i = 0; i < slabs_.size(); i += kStep) {
-      const V p = load<V>(sorted_.scores + i);
-      store(grads + i, p >= kLeastProbability<T> ? load<V>(grads + i) / p : V{});
+      store(grads + i, through_log_probability(load<V>(sorted_.scores + i), load<V>(grads + i)));
     }
   }
 
@@ -140,8 +121,11 @@ size_t run_backward(const ServeRowsArgs& args, const Launch& launch) {
                                             : choose_design<float>(args, launch);
 }
 
+size_t differentiates_rows(const ServedSize& size) { return !size.head; }
+
 }  // namespace
 
 OC_KERNEL(serve_rows_backward, ServeRowsArgs, run_backward);
+OC_QUESTION(differentiates_rows, ServedSize, differentiates_rows);
 
 }  // namespace oc::OC_TARGET

@@ -21,34 +21,45 @@ void serve_block(const ServeScoresArgs& args, const Stored* x, int64_t first) {
     places[i] = outer * columns * args.inner + inner;
     if (++inner == args.inner) inner = 0, ++outer;
   }
-  const auto read = [&](int64_t column, T* scores) {
-    for (int i = 0; i < rows; ++i) scores[i] = convert<T>(x[places[i] + column * args.inner]);
-    store(scores + rows, V{});
+  const auto read = [&](const auto* from, int64_t column, T* values) {
+    for (int i = 0; i < rows; ++i) values[i] = convert<T>(from[places[i] + column * args.inner]);
+    store(values + rows, V{});
   };
-  const auto write = [&](int64_t column, const T* scores) {
-    for (int i = 0; i < rows; ++i) args.out.as<T>()[places[i] + column * args.inner] = scores[i];
+  const auto write = [&](int64_t column, const T* values) {
+    for (int i = 0; i < rows; ++i) args.out.as<T>()[places[i] + column * args.inner] = values[i];
   };
+  const T* const grad = args.grad.as<T>();
   for (int64_t label = 0; label < args.labels; ++label) {
-    T slopes[kMaxPieces], scores[kBlockRows + kStep], seconds[kBlockRows + kStep];
+    T slopes[kMaxPieces];
     const T* const logs = args.log_slopes.as<T>() + label * args.pieces;
     for (int i = 0; i < args.pieces; i += kStep) {
       store(slopes + i, curve_slope(load_some<T>(logs + i, args.pieces - i)));
     }
     const auto slope = [&](int piece) { return slopes[piece]; };
     const Curve<V, decltype(slope)> curve(args, label, slope);
-    read(label, scores);
-    if (args.paired) {
-      read(1, seconds);
-      for (int i = 0; i < rows; i += kStep) {
-        V a = load<V>(scores + i), b = load<V>(seconds + i);
-        curve.serve(a, b);
-        store(scores + i, a), store(seconds + i, b);
-      }
-      write(1, seconds);
-    } else {
-      for (int i = 0; i < rows; i += kStep) store(scores + i, curve.serve(load<V>(scores + i)));
+
+    // A label has the first of each, and a pair both. The results replace the scores.
+    T scores[2][kBlockRows + kStep], grads[2][kBlockRows + kStep];
+    for (int side = 0; side <= args.paired; ++side) {
+      read(x, label + side, scores[side]);
+      if (grad) read(grad, label + side, grads[side]);
     }
-    write(label, scores);
+    for (int i = 0; i < rows; i += kStep) {
+      V first = load<V>(scores[0] + i);
+      if (!args.paired) {
+        first = grad ? curve.pull_back(first, load<V>(grads[0] + i)) : curve.serve(first);
+      } else if (V second = load<V>(scores[1] + i); grad) {
+        V for_first = load<V>(grads[0] + i), for_second = load<V>(grads[1] + i);
+        curve.pull_back(first, second, for_first, for_second);
+        first = for_first;
+        store(scores[1] + i, for_second);
+      } else {
+        curve.serve(first, second);
+        store(scores[1] + i, second);
+      }
+      store(scores[0] + i, first);
+    }
+    for (int side = 0; side <= args.paired; ++side) write(label + side, scores[side]);
   }
 }
 

@@ -135,10 +135,23 @@ class Sorter<Row<T>> {
     for (int i = 0; i < width; ++i) ++starts[order[i] + 2];
     for (int b = 1; b <= buckets; ++b) starts[b + 1] += starts[b];
     int* const ends = starts + 1;
-    OC_UNROLL
-    for (int i = 0; i < width; ++i) {
+    const auto deal = [=](int i) OC_INLINED {
       const int at = ends[order[i]]++;
-      dealt[at] = x[i], classes[at] = i;
+      dealt[at] = x[i];
+      classes[at] = i;
+      return at;
+    };
+    if (width <= kCachedWidth) {
+      OC_UNROLL
+      for (int i = 0; i < width; ++i) deal(i);
+    } else {
+      // The hardware follows a few streams of writes, and here are thousands.
+      OC_UNROLL
+      for (int i = 0; i < width; ++i) {
+        const int at = deal(i);
+        fetch_lines(dealt + at, kCacheLine, 1);
+        fetch_lines(classes + at, kCacheLine, 1);
+      }
     }
 
     // Small neighbours share one network.

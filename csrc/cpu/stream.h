@@ -4,6 +4,8 @@
 
 namespace oc::OC_TARGET {
 
+constexpr size_t kCacheLine = 64;
+
 // Memory that the next slab will need. Loops that only compute fetch a vector's worth of it each
 // turn, so that the moves between them find it in cache.
 struct Stream {
@@ -18,10 +20,9 @@ struct Stream {
 
 // Fetches `bytes` bytes from `distance` past `start`. They may lie outside the tensor.
 OC_INLINE void fetch_lines(const void* start, size_t distance, size_t bytes) {
-  constexpr size_t kLine = 64;
   const uintptr_t first = reinterpret_cast<uintptr_t>(start) + distance;
   OC_UNROLL
-  for (size_t i = 0; i < bytes; i += kLine)
+  for (size_t i = 0; i < bytes; i += kCacheLine)
     __builtin_prefetch(reinterpret_cast<const void*>(first + i));
 }
 

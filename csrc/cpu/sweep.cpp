@@ -517,7 +517,7 @@ size_t run(const Args& args, const Launch& launch) {
     if (!workers.lacks_scratch()) workers.run_and_sum(args.grad_parameters.data);
     return workers.scratch_bytes();
   };
-  return args.parameters.dtype == DType::kFloat64 ? with(0.0) : with(0.0f);
+  return args.is_double() ? with(0.0) : with(0.0f);
 }
 
 }  // namespace

@@ -11,8 +11,8 @@ namespace oc::OC_TARGET {
 constexpr int kLeastSweptWidth = 24, kLeastSweptProducts = 1280;
 
 inline bool should_sweep(const NetworkArgs& args, int nodes) {
-  return !args.tanh && greater(args.first_width, args.third_width) >= kLeastSweptWidth &&
-         lesser(nodes, kRunNodes) * args.second_width >= kLeastSweptProducts;
+  return !args.tanh && greater(args.first_width(), args.third_width()) >= kLeastSweptWidth &&
+         lesser(nodes, kRunNodes) * args.second_width() >= kLeastSweptProducts;
 }
 
 size_t run_sweep(const IntegralArgs& args, const Launch& launch);

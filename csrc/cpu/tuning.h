@@ -26,6 +26,16 @@ constexpr int kMaxBuckets = 2048;
 // Wider rows would push the current one out of cache if the next were fetched early.
 constexpr int kPrefetchWidth = 16384;
 
+// A wider row outgrows the second cache, so each move to a place that is out of order would wait
+// for the third. Such places are then fetched this many moves early.
+constexpr int kCachedWidth = 1 << 17, kMovesAhead = 64;
+
+// The largest module that runs as one kernel. Its order is kept in a byte for each class.
+constexpr int kMaxModuleWidth = 256, kMaxModuleUnits = 64;
+
+// The widest layer of a tanh integrand, which cannot be swept. It has up to two.
+constexpr int kMaxTanhWidth = 64;
+
 // The most logits that share one maximum while a head is selected.
 constexpr int kTopBlock = 256;
 

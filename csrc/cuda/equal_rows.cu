@@ -22,7 +22,7 @@ __global__ void clear_table(Entry* table, int64_t size) {
 template <class T>
 __global__ void insert_rows(EqualRowsArgs args, HashedRows<T> rows, Entry* table) {
   const int64_t row = thread_number();
-  if (row >= args.count) return;
+  if (row >= args.rows) return;
   int64_t place = rows.home(row);
   Entry held;
   while ((held = atomicCAS(table + place, kEmpty, row)) != kEmpty && !rows.equal(held, row)) {
@@ -34,7 +34,7 @@ __global__ void insert_rows(EqualRowsArgs args, HashedRows<T> rows, Entry* table
 
 __global__ void read_table(EqualRowsArgs args, const Entry* table) {
   int64_t* const first = args.first.as<int64_t>() + thread_number();
-  if (thread_number() < args.count) *first = table[*first];
+  if (thread_number() < args.rows) *first = table[*first];
 }
 
 template <class T>
@@ -47,8 +47,8 @@ size_t find(const EqualRowsArgs& args, const Launch& launch) {
     return Shape{ceil_div<int64_t>(count, kThreads), kThreads};
   };
   launch_kernel(clear_table, over(rows.size()), launch, table, rows.size());
-  launch_kernel(insert_rows<T>, over(args.count), launch, args, rows, table);
-  launch_kernel(read_table, over(args.count), launch, args, table);
+  launch_kernel(insert_rows<T>, over(args.rows), launch, args, rows, table);
+  launch_kernel(read_table, over(args.rows), launch, args, table);
   return needed;
 }
 

@@ -80,14 +80,15 @@ class Network {
         lane_(threadIdx.x % kWarp),
         unit_(threadIdx.x / kWarp * kUnits),
         warps_(blockDim.x / kWarp),
-        parameters_(args.parameters.as<T>()),
+        last_bias_(last_layer<T>(args, args.layers, 1)),
         buffers_(shared, warps_, args.grad.data) {
     const int units = warps_ * kUnits;
     if (const int i = threadIdx.x; i < units) {
-      buffers_.first_weight[i] = i < at_.first ? parameters_[i] : 0;
-      buffers_.first_bias[i] = i < at_.first ? parameters_[at_.first_bias + i] : 0;
-      buffers_.middle_bias[i] = i < at_.second ? parameters_[at_.middle_bias + i] : 0;
-      buffers_.last_weight[i] = i < at_.last ? parameters_[at_.last_weight + i] : 0;
+      const int pitch = 1 + args.context_features;
+      buffers_.first_weight[i] = i < at_.first ? args.layers[0].as<T>()[i * pitch] : 0;
+      buffers_.first_bias[i] = i < at_.first ? args.layers[1].as<T>()[i] : 0;
+      buffers_.middle_bias[i] = i < at_.second ? args.layers[3].as<T>()[i] : 0;
+      buffers_.last_weight[i] = i < at_.last ? last_layer<T>(args, args.layers, 0)[i] : 0;
     }
     OC_NO_UNROLL
     for (int i = lane_; kStagesMiddle && i < units; i += kWarp) {
@@ -202,7 +203,7 @@ class Network {
   }
 
   OC_DEVICE T global_middle(int j, int i) const {
-    return j < at_.second && i < at_.first ? parameters_[at_.middle_weight + j * at_.first + i] : 0;
+    return j < at_.second && i < at_.first ? args_.layers[2].as<T>()[j * at_.first + i] : 0;
   }
 
   // The middle weight is staged in squares of two rows and two columns, from an even j and i on.
@@ -277,7 +278,7 @@ class Network {
   OC_DEVICE Points add_outputs() const {
     Points z;
     OC_UNROLL
-    for (int p = 0; p < kPoints; ++p) z.at[p] = parameters_[at_.last_bias];
+    for (int p = 0; p < kPoints; ++p) z.at[p] = *last_bias_;
     OC_UNROLL
     for (int warp = 0; warp < kThreads / kWarp; ++warp) {
       if (warp == warps_) break;
@@ -300,7 +301,7 @@ class Network {
     store_layer(buffers_.second, grad);
     each([&](int u, int p) { sums_.middle_bias[u] += grad[u].at[p]; });
     __syncthreads();  // the second layer's gradient is whole
-    if (args_.grad_parameters.data) add_outer_product();
+    if (args_.sums_parameters) add_outer_product();
     each([&](int u, int p) { grad[u].at[p] = 0; });
     add_product<Direction::kBackward>(buffers_.second, at_.second, grad);
     each([&](int u, int p) {
@@ -344,7 +345,7 @@ class Network {
   const NetworkArgs& args_;
   const Layers at_;
   const int lane_, unit_, warps_;
-  const T* const parameters_;
+  const T* const last_bias_;
   const Buffers buffers_;
   T bias_[kUnits], grad_bias_[kUnits];
   Sums sums_{};

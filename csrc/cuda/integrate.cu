@@ -1,5 +1,6 @@
 // Quadrature of a small network. A block takes 32 integrals, and their nodes two at a time.
 #include "core/entry.h"
+#include "cuda/integrate.cuh"
 #include "cuda/launch_network.cuh"
 #include "cuda/sweep.cuh"
 
@@ -81,13 +82,18 @@ struct Passes {
   static auto backward() { return integrate_backward<Network>; }
 };
 
-size_t run(const IntegralArgs& args, const Launch& launch) {
-  if (should_sweep(args, args.nodes)) return run_sweep(args, launch);
-  return run_network<Passes>(args, launch);
+size_t takes_network(const IntegralArgs& args) {
+  return !args.third_width() && args.widest() <= (args.tanh ? kMaxHiddenWidth : kMaxSweptWidth);
 }
 
 }  // namespace
 
-OC_KERNEL(integrate, IntegralArgs, run);
+size_t run_integrate(const IntegralArgs& args, const Launch& launch) {
+  if (should_sweep(args, args.nodes)) return run_sweep(args, launch);
+  return run_network<Passes>(args, launch);
+}
+
+OC_KERNEL(integrate, IntegralArgs, run_integrate);
+OC_QUESTION(takes_network, IntegralArgs, takes_network);
 
 }  // namespace oc::cuda

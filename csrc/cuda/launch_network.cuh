@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/integrand.cuh"
-#include "cuda/sum.cuh"
+#include "cuda/sum_layers.cuh"
 #include "cuda/tuning.cuh"
 
 namespace oc::cuda {
@@ -26,6 +26,13 @@ struct Element {
   bool exists;
 };
 
+// A block's sums lie as the flat vector does.
+struct FlatOrder {
+  OC_DEVICE int flat_index(int index) const { return index; }
+
+  int count;
+};
+
 // Launches Kernels<Network>::forward() with a block for each tile, or else backward(), whose blocks
 // take every gridDim-th tile and write their sums to the second argument, if that is not null.
 template <template <class> class Kernels, class Network, class Args>
@@ -40,21 +47,19 @@ size_t launch_network(const Args& args, const Launch& launch) {
   }
   // Narrow networks have small blocks and few parameters, so more blocks can keep sums.
   const int most = kSummingBlocks * (Network::kThreads / shape.threads);
-  if (args.grad_parameters.data) shape.blocks = lesser<int64_t>(shape.blocks, most);
-  const int parts = args.grad_parameters.data ? static_cast<int>(shape.blocks) : 0;
+  if (args.sums_parameters) shape.blocks = lesser<int64_t>(shape.blocks, most);
+  const int parts = args.sums_parameters ? static_cast<int>(shape.blocks) : 0;
   const size_t needed = sizeof(double) * parts * at.count;
   if (needed > launch.scratch_bytes) return needed;
   double* const partial = parts ? static_cast<double*>(launch.scratch) : nullptr;
   launch_kernel(Kernels<Network>::backward(), shape, launch, args, partial);
-  if (parts) sum_parts(partial, parts, at.count, args.grad_parameters, launch);
+  if (parts)
+    sum_layers<typename Network::Number>(args, FlatOrder{at.count}, partial, parts, launch);
   return needed;
 }
 
 template <template <class> class Kernels, class Args>
 size_t run_network(const Args& args, const Launch& launch) {
-  if (args.third_width || greater(args.first_width, args.second_width) > kMaxHiddenWidth) {
-    throw std::invalid_argument("order_calib: CUDA has no kernel for a network of this size");
-  }
   return with_network_types(args, [&](auto number, auto activation) {
     using T = decltype(number);
     using Activation = decltype(activation);
@@ -64,7 +69,7 @@ size_t run_network(const Args& args, const Launch& launch) {
     if constexpr (sizeof(T) == 8) {
       return with(Widest{});
     } else {
-      const int width = greater(args.first_width, args.second_width);
+      const int width = args.widest();
       const bool tens_pad_least =
           Tens::count_warps(width) * Tens::kUnits <= Eights::count_warps(width) * Eights::kUnits;
       if (width <= Tens::kMaxWidth && tens_pad_least) return with(Tens{});

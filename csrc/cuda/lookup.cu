@@ -1,4 +1,5 @@
-// Maps every logit through a table, and the gradient of that. Blocks take tiles of the flat tensor.
+// Maps every logit through a table or a line, and the gradient of that. Blocks take tiles of the
+// flat tensor.
 #include "core/entry.h"
 #include "core/half.h"
 #include "core/table.h"
@@ -56,7 +57,7 @@ OC_DEVICE void for_tiles(const LookupArgs& args, int size, Visit visit) {
 
 // Offset is 32 bits where that holds the tensor, because a GPU divides 64-bit integers slowly.
 // A table that fits is `kStaged` in shared memory, where lanes do not each wait for a cache line.
-template <class T, class Offset, bool kStaged>
+template <class T, template <class> class Map, class Offset, bool kStaged = false>
 __global__ void __launch_bounds__(kWideThreads) forward_kernel(LookupArgs args) {
   if constexpr (kStaged) {
     T* const staged = reinterpret_cast<T*>(shared_memory);
@@ -66,9 +67,9 @@ __global__ void __launch_bounds__(kWideThreads) forward_kernel(LookupArgs args) 
     args.table.data = staged;
     __syncthreads();  // the table is staged
   }
-  const Table<T> table(args);
+  const Map<T> map(args);
   const Offset inner = args.inner, slice = args.width * inner;
-  const T mask_level_image = table(kMaskLevel<T>);
+  const T mask_level_image = map(kMaskLevel<T>);
   for_tiles(args, kRowTile<T>, [&](int64_t tile) {
     const Share<T> share(args, tile);
     T held[Share<T>::kCount];
@@ -82,9 +83,9 @@ __global__ void __launch_bounds__(kWideThreads) forward_kernel(LookupArgs args) 
         const Offset at = share.first + k * kWarp, outer = at / slice;
         if (inner == 1) top_lasts = k * kWarp + static_cast<int>((outer + 1) * slice - 1 - at);
         top = args.top.as<T>()[inner == 1 ? outer : outer * inner + at % inner];
-        top_image = table(top);
+        top_image = map(top);
       }
-      held[k] = keep_top(held[k], table(held[k]), top, top_image, mask_level_image);
+      held[k] = keep_top(held[k], map(held[k]), top, top_image, mask_level_image);
     }
     share.write(args.out.as<T>(), held);
   });
@@ -118,30 +119,32 @@ OC_DEVICE void differentiate(const LookupArgs& args, const Share<T, kCount>& sha
   if (args.out.data) visit<T>(args.out, [&](auto* out) { share.write(out, grads); });
 }
 
-// For a table of two entries, whose sums stay in registers, or one that needs no gradient.
-template <class T>
+// For a table that needs no gradient, and for a line. A line's one sum stays in registers, and each
+// block writes its part to `partial`, if that is there.
+template <class T, template <class> class Map>
 __global__ void __launch_bounds__(kWideThreads)
-    line_backward_kernel(LookupArgs args, Moments<double>* partial) {
-  Moments<double> sums[2] = {};
+    streaming_backward_kernel(LookupArgs args, double* partial) {
+  const Map<T> map(args);
+  double moment = 0;
   for_tiles(args, kWideTile, [&](int64_t tile) {
-    Moments<T> left{}, right{};
-    differentiate(args, Share<T, kItems>(args, tile), [&](int, int entry, Moments<T> moments) {
-      if (entry) {
-        right = right + moments;
-      } else {
-        left = left + moments;
-      }
-    });
-    sums[0] = sums[0] + Moments<double>{left.value, left.slope};
-    sums[1] = sums[1] + Moments<double>{right.value, right.slope};
+    const Share<T, kItems> share(args, tile);
+    T x[kItems], grads[kItems], own = 0;
+    share.read_logits(args, x);
+    share.read(args.grad.as<T>(), grads, 0);
+    OC_UNROLL
+    for (int k = 0; k < kItems; ++k) {
+      const bool live = x[k] > kMaskLevel<T>;
+      own += live ? grads[k] * x[k] : 0;
+      grads[k] = live ? grads[k] * map.slope_at(x[k]) : 0;
+    }
+    moment += own;
+    if (args.out.data) visit<T>(args.out, [&](auto* out) { share.write(out, grads); });
   });
-  if (!partial) return;
-  Arena shared(shared_memory);
-  const BlockGroup block(shared, kWideThreads);
-  OC_UNROLL
-  for (int entry = 0; entry < 2; ++entry) {
-    const Moments<double> total = block.reduce(sums[entry], Plus{}, Moments<double>{});
-    if (threadIdx.x == 0) partial[2 * blockIdx.x + entry] = total;
+  if constexpr (std::is_same_v<Map<T>, Line<T>>) {
+    if (!partial) return;
+    Arena shared(shared_memory);
+    const double total = BlockGroup(shared, kWideThreads).reduce(moment, Plus{}, 0.0);
+    if (threadIdx.x == 0) partial[blockIdx.x] = map.grad_log(total);
   }
 }
 
@@ -237,54 +240,58 @@ __global__ void __launch_bounds__(kWideThreads, kResidentBlocks<T>)
   });
 }
 
-template <class T>
+template <class T, template <class> class Map>
 void run_forward(const LookupArgs& args, const Launch& launch) {
   Shape shape{ceil_div<int64_t>(args.count(), kRowTile<T>), kWideThreads};
-  const size_t table_bytes = table_size(args) * sizeof(T);
   if (args.count() > kLargest<int32_t>) {
-    launch_kernel(forward_kernel<T, uint64_t, false>, shape, launch, args);
-  } else if (table_bytes > kStagedTableBytes) {
-    launch_kernel(forward_kernel<T, uint32_t, false>, shape, launch, args);
-  } else {
-    shape = {lesser<int64_t>(shape.blocks, kStagingBlocks), kWideThreads, table_bytes};
-    launch_kernel(forward_kernel<T, uint32_t, true>, shape, launch, args);
+    return launch_kernel(forward_kernel<T, Map, uint64_t>, shape, launch, args);
   }
+  if constexpr (std::is_same_v<Map<T>, Table<T>>) {
+    if (const size_t bytes = table_size(args) * sizeof(T); bytes <= kStagedTableBytes) {
+      shape = {lesser<int64_t>(shape.blocks, kStagingBlocks), kWideThreads, bytes};
+      return launch_kernel(forward_kernel<T, Map, uint32_t, true>, shape, launch, args);
+    }
+  }
+  launch_kernel(forward_kernel<T, Map, uint32_t>, shape, launch, args);
 }
 
-template <class T>
+template <class T, template <class> class Map>
 size_t run_backward(const LookupArgs& args, const Launch& launch) {
-  const bool sorts = args.grad_table.data && args.panels;
+  constexpr bool kIsTable = std::is_same_v<Map<T>, Table<T>>;
+  const bool sorts = kIsTable && args.grad_table.data;
   const int64_t tiles = ceil_div<int64_t>(args.count(), sorts ? kRowTile<T> : kWideTile);
-  const int size = table_size(args);
+  const int size = kIsTable ? table_size(args) : 1;
   const int parts =
       args.grad_table.data ? summing_parts(lesser<int64_t>(tiles, kSummingBlocks), size) : 0;
   const size_t needed = sizeof(double) * parts * size;
   if (needed > launch.scratch_bytes) return needed;
-  auto* const partial = static_cast<Moments<double>*>(parts ? launch.scratch : nullptr);
+  auto* const partial = static_cast<double*>(parts ? launch.scratch : nullptr);
   if (sorts) {
     const Shape shape{parts, kWideThreads, shared_bytes<Buffers<T>>()};
-    launch_kernel(backward_kernel<T>, shape, launch, args, partial);
+    launch_kernel(backward_kernel<T>, shape, launch, args,
+                  reinterpret_cast<Moments<double>*>(partial));
   } else {
     const Shape shape{parts ? parts : tiles, kWideThreads, shared_bytes<BlockGroup>(kWideThreads)};
-    launch_kernel(line_backward_kernel<T>, shape, launch, args, partial);
+    launch_kernel(streaming_backward_kernel<T, Map>, shape, launch, args, partial);
   }
-  if (parts) sum_parts(static_cast<double*>(launch.scratch), parts, size, args.grad_table, launch);
+  if (parts) sum_parts(partial, parts, size, args.grad_table, launch);
   return needed;
 }
 
-template <class T>
+template <template <class> class Map>
 size_t run(const LookupArgs& args, const Launch& launch) {
-  if (args.grad.data) return run_backward<T>(args, launch);
-  run_forward<T>(args, launch);
-  return 0;
+  const auto with = [&](auto number) -> size_t {
+    using T = decltype(number);
+    if (args.grad.data) return run_backward<T, Map>(args, launch);
+    run_forward<T, Map>(args, launch);
+    return 0;
+  };
+  return args.x.dtype == DType::kFloat64 ? with(0.0) : with(0.0f);
 }
 
 }  // namespace
 
-size_t run_lookup(const LookupArgs& args, const Launch& launch) {
-  return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
-}
-
-OC_KERNEL(lookup, LookupArgs, run_lookup);
+OC_KERNEL(lookup, LookupArgs, run<Table>);
+OC_KERNEL(temper, LookupArgs, run<Line>);
 
 }  // namespace oc::cuda

@@ -64,5 +64,6 @@ size_t run(const MonotonicArgs& args, const Launch& launch) {
 }  // namespace
 
 OC_KERNEL(monotonic, MonotonicArgs, run);
+OC_QUESTION(crossing_size, MonotonicArgs, crossing_size);
 
 }  // namespace oc::cuda

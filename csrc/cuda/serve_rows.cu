@@ -4,6 +4,7 @@
 #include "core/entry.h"
 #include "core/steps.h"
 #include "cuda/rows.cuh"
+#include "cuda/seen_row.cuh"
 #include "cuda/serving.cuh"
 #include "cuda/top.cuh"
 #include "cuda/walk.cuh"
@@ -11,25 +12,7 @@
 namespace oc::cuda {
 namespace {
 
-// A sorted row of scores, as RankSlopes reads it.
-template <class L, class T = typename L::Value>
-struct SeenRow {
-  OC_DEVICE T logit(int rank) const { return Reading<T>(args).logit(row.logit(rank)); }
-  static OC_DEVICE bool any(bool flag) { return flag; }
-
-  OC_DEVICE void own(int rank, int column, T (&weights)[4]) const {
-    const int index = head ? head[rank] : row.buffers.order[row.start + L::place(rank)];
-    const T* const record = args.class_weights.as<T>() + index * kClassWeights + column;
-    OC_UNROLL
-    for (int i = 0; i < 4; ++i) weights[i] = record[i];
-  }
-
-  const ServeRowsArgs& args;
-  const SharedRow<L>& row;
-  const int64_t* head;  // its classes, if the row is one
-};
-
-// The same as the walk reads it.
+// A sorted row of scores, as the walk reads it.
 template <class L, class T = typename L::Value>
 struct WalkedRow : SharedRow<L> {
   OC_DEVICE T logit(int rank) const { return reading.walked(SharedRow<L>::logit(rank)); }
@@ -196,8 +179,6 @@ __global__ void __launch_bounds__(kWideThreads, kResidentBlocks<T>)
 
 template <class L, class T = typename L::Value>
 size_t run(const ServeRowsArgs& args, const RowArgs& rows, const Launch& launch) {
-  if (rows.width > kRowTile<T>)
-    throw std::length_error("order_calib: a row this wide needs a head");
   Arena arena(launch.scratch);
   const int64_t count = args.head ? args.outer : 0;
   int64_t* const classes = arena.take<int64_t>(count * args.head);
@@ -232,8 +213,15 @@ size_t run_serve_rows(const ServeRowsArgs& args, const Launch& launch) {
   return bytes;
 }
 
+// What is sorted must fit in a block.
+size_t serves_rows(const ServedSize& size) {
+  const int widest = size.dtype == DType::kFloat64 ? kRowTile<double> : kRowTile<float>;
+  return (size.head || size.width <= widest) && (!size.mixes || size.width <= kMaxMixedWidth);
+}
+
 }  // namespace
 
 OC_KERNEL(serve_rows, ServeRowsArgs, run_serve_rows);
+OC_QUESTION(serves_rows, ServedSize, serves_rows);
 
 }  // namespace oc::cuda

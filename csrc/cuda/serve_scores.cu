@@ -9,7 +9,7 @@ namespace oc::cuda {
 namespace {
 
 // If there are no more slopes than a tile has scores, they are worked out once and `kStaged`.
-template <class T, bool kStaged, bool kPaired = false>
+template <class T, bool kBackward, bool kStaged, bool kPaired = false>
 __global__ void __launch_bounds__(kWideThreads) curve_kernel(ServeScoresArgs args, int64_t count) {
   T* const staged = reinterpret_cast<T*>(shared_memory);
   const T* const logs = args.log_slopes.as<T>();
@@ -30,34 +30,46 @@ __global__ void __launch_bounds__(kWideThreads) curve_kernel(ServeScoresArgs arg
     };
     const Curve<T, decltype(slope)> curve(args, label, slope);
     T* const out = args.out.as<T>();
+    const T* const grad = args.grad.as<T>();
     T score, second;
     if constexpr (kPaired) {
       const int64_t first = args.inner == 1 ? 2 * at : at + at / args.inner * args.inner;
       visit<T>(args.x, [&](auto* x) {
         score = convert<T>(x[first]), second = convert<T>(x[first + args.inner]);
       });
-      curve.serve(score, second);
-      out[first] = score, out[first + args.inner] = second;
+      if constexpr (kBackward) {
+        T for_first = grad[first], for_second = grad[first + args.inner];
+        curve.pull_back(score, second, for_first, for_second);
+        out[first] = for_first, out[first + args.inner] = for_second;
+      } else {
+        curve.serve(score, second);
+        out[first] = score, out[first + args.inner] = second;
+      }
     } else {
       visit<T>(args.x, [&](auto* x) { score = convert<T>(x[at]); });
-      out[at] = curve.serve(score);
+      out[at] = kBackward ? curve.pull_back(score, grad[at]) : curve.serve(score);
     }
   }
 }
 
-template <class T>
+template <class T, bool kBackward>
 void run(const ServeScoresArgs& args, const Launch& launch) {
   const int64_t count = args.outer * args.labels * args.inner;
   const int64_t slopes = int64_t{args.labels} * args.pieces;
   const bool staged = slopes <= kWideTile;
   const Shape shape{ceil_div<int64_t>(count, kWideTile), kWideThreads,
                     staged ? slopes * sizeof(T) : 0};
-  const auto alone = staged ? curve_kernel<T, true> : curve_kernel<T, false>;
-  launch_kernel(args.paired ? curve_kernel<T, true, true> : alone, shape, launch, args, count);
+  const auto alone = staged ? curve_kernel<T, kBackward, true> : curve_kernel<T, kBackward, false>;
+  launch_kernel(args.paired ? curve_kernel<T, kBackward, true, true> : alone, shape, launch, args,
+                count);
 }
 
 size_t run_serve_scores(const ServeScoresArgs& args, const Launch& launch) {
-  args.out.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
+  const auto with = [&](auto number) {
+    using T = decltype(number);
+    args.grad.data ? run<T, true>(args, launch) : run<T, false>(args, launch);
+  };
+  args.out.dtype == DType::kFloat64 ? with(0.0) : with(0.0f);
   return 0;
 }
 

@@ -6,8 +6,9 @@
 namespace oc::cuda {
 
 // How many of the `wanted` partial sums, of `count` values each, to keep at once.
-inline int summing_parts(int64_t wanted, int count) {
-  return static_cast<int>(lesser<int64_t>(wanted, kSummingBytes / sizeof(double) / count + 1));
+template <class Sum = double>
+int summing_parts(int64_t wanted, int count) {
+  return static_cast<int>(lesser<int64_t>(wanted, kSummingBytes / sizeof(Sum) / count + 1));
 }
 
 // Adds up `parts` partial sums of `count` values each into the dense `total`, in a fixed order. It

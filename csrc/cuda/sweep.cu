@@ -5,6 +5,7 @@
 #include "core/swept_rules.h"
 #include "cuda/launch.cuh"
 #include "cuda/sum.cuh"
+#include "cuda/sum_layers.cuh"
 
 namespace oc::cuda {
 namespace {
@@ -22,28 +23,39 @@ constexpr unsigned kAllLanes = 0xffffffff;
 // its output as a second: a single unit that is never cut off, and that the last layer passes on.
 struct SweptLayers : Layers {
   OC_INLINE explicit SweptLayers(const NetworkArgs& args)
-      : Layers(args.first_width, ceil_div(greater(args.second_width, 1), kUnits) * kUnits) {
+      : Layers(args.first_width(), ceil_div(greater(args.second_width(), 1), kUnits) * kUnits) {
     count += kUnits - 1;
   }
 };
 
-// Copies the parameters to `swept`, or backward their gradient from there.
-template <class T, Direction kDirection>
-__global__ void arrange(T* given, T* swept, Layers from, SweptLayers to) {
-  const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index >= to.count) return;
-  // After the first layer come rows of the second layer's width, and one for the last bias.
-  const unsigned inside = index - to.middle_weight;
-  const int row = inside / to.second, unit = inside % to.second, width = greater(from.second, 1);
-  const int source = index < to.middle_weight ? index
-                     : row < to.first         ? from.middle_weight + unit * from.first + row
-                                              : from.middle_weight + row * width + unit;
-  const bool exists = index < to.middle_weight || (unit < width && source < from.count);
-  if constexpr (kDirection == Direction::kForward) {
-    swept[index] = exists ? given[source] : index == to.last_weight;
-  } else if (exists) {
-    given[source] = swept[index];
+// Which number of the flat vector each of those is.
+struct SweptOrder {
+  explicit SweptOrder(const NetworkArgs& args) : flat(args), swept(args), count(swept.count) {}
+
+  // Padding has -1.
+  OC_DEVICE int flat_index(int index) const {
+    if (index < swept.middle_weight) return index;
+    // After the first layer come rows of the second layer's width, and one for the last bias.
+    const unsigned inside = index - swept.middle_weight;
+    const int row = inside / swept.second, unit = inside % swept.second;
+    const int width = greater(flat.second, 1);
+    const int past_first = row < swept.first ? unit * flat.first + row : row * width + unit;
+    const int source = flat.middle_weight + past_first;
+    return unit < width && source < flat.count ? source : -1;
   }
+
+  Layers flat;
+  SweptLayers swept;
+  int count;
+};
+
+// Copies the layers to `swept`.
+template <class T>
+__global__ void arrange(NetworkArgs args, SweptOrder order, T* swept) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= order.count) return;
+  const T* const source = locate<T>(args, args.layers, order.flat_index(index));
+  swept[index] = source ? *source : index == order.swept.last_weight;
 }
 
 template <class T, int kThreads>
@@ -88,8 +100,7 @@ class Sweep {
     int* keys;
   };
 
-  OC_DEVICE Sweep(const Buffers& buffers, const NetworkArgs& args, const T* parameters,
-                  double* partial)
+  OC_DEVICE Sweep(const Buffers& buffers, const NetworkArgs& args, const T* parameters, T* partial)
       : t(buffers.t),
         values(buffers.values),
         for_values(buffers.for_values),
@@ -100,12 +111,11 @@ class Sweep {
         sums_(partial ? partial + int64_t{blockIdx.x} * at_.count : nullptr),
         holds_units_(threadIdx.x * kUnits < at_.second),
         unit_(holds_units_ ? threadIdx.x * kUnits : 0),
-        cut_(args.second_width ? 0 : -kInfinity<T>),
+        cut_(args.second_width() ? 0 : -kInfinity<T>),
         bias_(read(at_.middle_bias)),
         last_(holds_units_ ? read(at_.last_weight) : Own<T>{}) {
     if (args.grad.data) each(kWarps * at_.first, [&](int j) { buffers_.grad_first[j] = {}; });
-    if (sums_)
-      each(at_.count / kUnits, [&](int i) { reinterpret_cast<Own<double>*>(sums_)[i] = {}; });
+    if (sums_) each(at_.count / kUnits, [&](int i) { reinterpret_cast<Own<T>*>(sums_)[i] = {}; });
   }
 
   static OC_DEVICE bool leads() { return threadIdx.x == 0; }
@@ -160,7 +170,12 @@ class Sweep {
   // Completes the block's part of the parameters' gradient.
   OC_DEVICE void write_sums() const {
     if (!sums_) return;
-    if (holds_units_) sums_at(at_.middle_bias) = grad_bias_, sums_at(at_.last_weight) = grad_last_;
+    if (holds_units_) {
+      each_unit([&](int u) {
+        sums_at(at_.middle_bias).at[u] = grad_bias_.at[u];
+        sums_at(at_.last_weight).at[u] = grad_last_.at[u];
+      });
+    }
     const double for_last_bias = add_lanes(grad_last_bias_, 1);
     if (leads()) sums_[at_.last_bias] = for_last_bias;
   }
@@ -194,8 +209,8 @@ class Sweep {
     return *reinterpret_cast<const Own<T>*>(parameters_ + (unit_ + row));
   }
 
-  OC_DEVICE Own<double>& sums_at(int row) const {
-    return *reinterpret_cast<Own<double>*>(sums_ + (unit_ + row));
+  OC_DEVICE Own<T>& sums_at(int row) const {
+    return *reinterpret_cast<Own<T>*>(sums_ + (unit_ + row));
   }
 
   // Where a first unit's outgoing weights start.
@@ -319,7 +334,7 @@ class Sweep {
       for_out.at[u] = pulled.plain * bias + pulled.timed * weight;
     });
     if (sums_ && holds_units_) {
-      Own<double> total = sums_at(outgoing(unit));
+      Own<T> total = sums_at(outgoing(unit));
       each_unit([&](int u) { total.at[u] += for_out.at[u]; });
       sums_at(outgoing(unit)) = total;
     }
@@ -390,7 +405,9 @@ class Sweep {
   const SweptLayers at_;
   const Buffers buffers_;
   const T* const parameters_;
-  double* const sums_;      // the block's part of the parameters' gradient
+  // The block's part of the parameters' gradient. Every element reads and rewrites most of it, so
+  // in float64 it would move twice the bytes, and its scratch would hold half the blocks.
+  T* const sums_;
   const bool holds_units_;  // or else it repeats the first thread's, and gives them no last weight
   const unsigned unit_;
   const T cut_;  // the second layer's activation is greater(cut_, input)
@@ -404,9 +421,9 @@ class Sweep {
 // A block takes every gridDim-th element.
 template <class T, int kThreads, Direction kDirection, class Args>
 __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
-    sweep_kernel(Args args, const T* parameters, double* partial) {
+    sweep_kernel(Args args, const T* parameters, T* partial) {
   Arena shared(shared_memory);
-  Sweep<T, kThreads> sweep({shared, args.first_width}, args, parameters, partial);
+  Sweep<T, kThreads> sweep({shared, args.first_width()}, args, parameters, partial);
   for (int64_t element = blockIdx.x; element < args.count; element += gridDim.x) {
     if constexpr (kDirection == Direction::kForward) {
       sweep_forward(args, sweep, element);
@@ -419,29 +436,23 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
 
 template <class T, int kThreads, class Args>
 size_t launch_sweep(const Args& args, const Launch& launch) {
-  const SweptLayers at(args);
-  const int parts = args.grad_parameters.data
-                        ? summing_parts(ceil_div<int64_t>(args.count, kElementsASum), at.count)
-                        : 0;
+  const SweptOrder order(args);
+  const int64_t wanted = ceil_div<int64_t>(args.count, kElementsASum);
+  const int parts = args.sums_parameters ? summing_parts<T>(wanted, order.count) : 0;
   Arena scratch(launch.scratch);
-  T* const swept = scratch.take<T>(at.count);
-  double* const partial = parts ? scratch.take<double>(int64_t{parts} * at.count) : nullptr;
+  T* const swept = scratch.take<T>(order.count);
+  T* const partial = parts ? scratch.take<T>(int64_t{parts} * order.count) : nullptr;
   if (scratch.used() > launch.scratch_bytes) return scratch.used();
 
-  const auto arrange_with = [&](auto kernel, const Array& given) {
-    const Shape shape{ceil_div(at.count, kArrangingThreads), kArrangingThreads};
-    launch_kernel(kernel, shape, launch, given.as<T>(), swept, Layers(args), at);
-  };
-  arrange_with(arrange<T, Direction::kForward>, args.parameters);
+  const NetworkArgs& network = args;
+  launch_kernel(arrange<T>, {ceil_div(order.count, kArrangingThreads), kArrangingThreads}, launch,
+                network, order, swept);
   const Shape shape{parts ? parts : lesser(args.count, kMaxBlocks), kThreads,
-                    shared_bytes<typename Sweep<T, kThreads>::Buffers>(at.first)};
+                    shared_bytes<typename Sweep<T, kThreads>::Buffers>(args.first_width())};
   launch_kernel(args.grad.data ? sweep_kernel<T, kThreads, Direction::kBackward, Args>
                                : sweep_kernel<T, kThreads, Direction::kForward, Args>,
                 shape, launch, args, swept, partial);
-  if (parts) {
-    sum_parts(partial, parts, at.count, {swept, args.parameters.dtype}, launch);
-    arrange_with(arrange<T, Direction::kBackward>, args.grad_parameters);
-  }
+  if (parts) sum_layers<T>(args, order, partial, parts, launch);
   return scratch.used();
 }
 
@@ -449,11 +460,11 @@ template <class Args>
 size_t run(const Args& args, const Launch& launch) {
   const auto with = [&](auto number) {
     using T = decltype(number);
-    return args.second_width <= kUnits * kWarp
+    return args.second_width() <= kUnits * kWarp
                ? launch_sweep<T, kWarp>(args, launch)
                : launch_sweep<T, kMaxSweptWidth / kUnits>(args, launch);
   };
-  return args.parameters.dtype == DType::kFloat64 ? with(0.0) : with(0.0f);
+  return args.is_double() ? with(0.0) : with(0.0f);
 }
 
 }  // namespace

@@ -8,9 +8,8 @@
 namespace oc::cuda {
 
 inline bool should_sweep(const NetworkArgs& args, int nodes) {
-  const int products = lesser(nodes, kRunNodes) * args.first_width * args.second_width;
-  const bool is_wide = greater(args.first_width, args.second_width) > kMaxHiddenWidth;
-  return !args.tanh && !args.third_width && (is_wide || products >= kLeastSweptProducts);
+  const int products = lesser(nodes, kRunNodes) * args.first_width() * args.second_width();
+  return !args.tanh && (args.widest() > kMaxHiddenWidth || products >= kLeastSweptProducts);
 }
 
 size_t run_sweep(const IntegralArgs& args, const Launch& launch);

@@ -1,89 +1,81 @@
 """Compares every backend that can run here with the reference."""
 
-import functools
-import itertools
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import order_calib as oc
-from order_calib.maps.curves import Curves
-from order_calib.maps.rank_slopes import RankSlopes
-from order_calib.reference.rank_slopes import Sizes
 from order_calib.runtime import backends
 from order_calib.runtime.backends import Backend
+from order_calib.runtime.dispatch import OPS, dispatch
+from order_calib.runtime.op import Op
 
-# One width for each design of the row kernels.
-_WIDTHS = (2, 3, 10, 100, 1000, 4096, 5000)
 _TOLERANCE = 1e-3
+# Their results keep the strict order of their first input.
+_KEEP_ORDER = ("order_preserving", "map_rows", "map_network", "serve_networks")
 
 
-def _cases() -> Iterator[tuple[str, nn.Module, Callable, int]]:
-    """A name, what holds the parameters, a function of that and the scores, and their width."""
-    call, fused = nn.Module.__call__, functools.partial(oc.order_preserving, activation="softplus")
-    ops: dict[str, Callable] = {"order_preserving": lambda m, x: fused(x, *m)}
-    ops["sort and cumsum_unsort"] = lambda m, x: oc.cumsum_unsort(*oc.sort(x), *m)
-    for width, (name, op) in itertools.product(_WIDTHS, ops.items()):
-        yield f"{name}, {width} classes", nn.ParameterList([torch.randn(width)]), op, width
-    yield "head and tail", oc.nn.OrderInvariant(20000, 8, head=8), call, 20000
-    yield "lookup", oc.nn.Diagonal(activation="tanh"), call, 100
-    yield "temperature", oc.nn.Temperature(), call, 100
-    for width in (10, 100, 5000):
-        yield f"module, {width} classes", oc.nn.OrderInvariant(width, 8), call, width
-    for hidden in [(8,), (50, 50), (64, 64)]:
-        yield f"integrate {hidden}", oc.nn.Integrand(hidden, activation="tanh"), oc.integrate, 10
-        f = oc.nn.Monotonic(hidden, context_features=1, activation="tanh")
-        yield f"monotonic {hidden}", f, lambda f, x: f(x, x.detach().round()[..., None]), 10
-    for width, head in [(10, None), (1000, None), (20000, 8)]:
-        slopes = RankSlopes(width, head, Sizes(3, 2, 2, 2), by_class=True).requires_grad_(False)
-        slopes.knots.copy_(torch.tensor([0, 1, 2, 5, 1, 3]))
-        yield f"calibrator of {width}", oc.Calibrator(slopes, width, -1, False, False), call, width
-    curves = Curves(10, 1).requires_grad_(False)
-    yield "multi-label", oc.Calibrator(curves, 10, -1, False, False, multilabel=True), call, 10
+def _results(op: Op, backend: Backend, dtype: torch.dtype) -> Iterator[list[Tensor]]:
+    """For each of the op's samples: its first input, its result, and the gradients."""
+    generator = torch.Generator().manual_seed(0)
 
+    def draw(*shape: int) -> Tensor:
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        if values.ndim > 1:
+            values[0].round_(decimals=1)
+        return values.to(backend.device_type, dtype).requires_grad_()
 
-def _results(module: nn.Module, call: Callable, x: Tensor, grad: Tensor, backend: Backend) -> list:
-    # A calibrator's kernels serve only calls that need no gradient.
-    trains = not isinstance(module, oc.Calibrator)
-    x = x.to(backend.device_type, copy=True).requires_grad_(trains)
-    module.to(x)
     with backends.use(backend):
-        out = call(module, x)
-        sources = [x, *module.parameters()]
-        gradients = torch.autograd.grad(out, sources, grad.to(x)) if trains else ()
-    return [t.detach().cpu().double() for t in (out, *gradients)]
+        for inputs, options in op.samples(draw):
+            found = [inputs[0], dispatch(op, inputs, options)[0]]
+            sources = [t for t in inputs if t is not None and t.requires_grad]
+            if sources:
+                found += torch.autograd.grad(found[1], sources, draw(*found[1].shape))
+            yield [t.detach().cpu().double() for t in found]
+
+
+def _ranks(rows: Tensor) -> Tensor:
+    return torch.searchsorted(rows.sort().values, rows)
+
+
+def _largest_error(op: Op, backend: Backend, expected: list[list[Tensor]]) -> float:
+    """A result that is NaN, or that has lost its order, has an error of 1."""
+    errors = []
+    for dtype in (torch.float32, torch.float64):
+        for found, right in zip(list(_results(op, backend, dtype)), expected, strict=True):
+            errors += [
+                (a - b).norm() / b.norm().clamp(min=1e-9) for a, b in zip(found, right, strict=True)
+            ]
+            x, out, *_ = found
+            if op.name in _KEEP_ORDER and not torch.equal(_ranks(x), _ranks(out)):
+                return 1.0
+    return float(torch.stack(errors).max().nan_to_num(1))
+
+
+def check_backends(native: list[Backend]) -> dict[str, Any]:
+    """Each backend's largest relative error, and the ops that have failed on it."""
+    found: dict[str, Any] = {b.name: {"largest_error": 0.0, "failures": []} for b in native}
+    for op in OPS:
+        expected = list(_results(op, backends.REFERENCE, torch.float64))
+        for backend in native:
+            own = found[backend.name]
+            try:
+                error = _largest_error(op, backend, expected)
+            except RuntimeError as failure:
+                own["failures"].append(f"{op.name}: {failure}")
+                continue
+            own["largest_error"] = max(own["largest_error"], error)
+            if error > _TOLERANCE:
+                own["failures"].append(op.name)
+    return found
 
 
 def run_check(_: object = None) -> tuple[dict[str, Any], str]:
     """Versions, each backend's largest relative error and failures, and the verdict `passed`."""
-    native = [b for b in backends.available() if b is not backends.REFERENCE]
-    found: dict[str, Any] = {b.name: {"largest_error": 0.0, "failures": []} for b in native}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        for name, module, call, width in _cases():
-            for parameter in module.parameters():
-                parameter.data += 0.1 * torch.randn_like(parameter)
-            x, grad = torch.randn(2, 5, width)
-            x[0] = x[0].round()
-            expected = _results(module, call, x.double(), grad, backends.REFERENCE)
-            for backend in native:
-                own = found[backend.name]
-                try:
-                    actual = _results(module, call, x.float(), grad, backend)
-                except RuntimeError as error:
-                    own["failures"].append(f"{name}: {error}")
-                    continue
-                pairs = zip(actual, expected, strict=True)
-                errors = [(a - e).norm() / e.norm().clamp(min=1e-9) for a, e in pairs]
-                worst = float(torch.stack(errors).max().nan_to_num(1))
-                own["largest_error"] = max(own["largest_error"], worst)
-                ranks = (torch.searchsorted(t.sort().values, t) for t in (x, actual[0]))
-                is_op = isinstance(module, nn.ParameterList)
-                if worst > _TOLERANCE or (is_op and not torch.equal(*ranks)):
-                    own["failures"].append(name)
+    found = check_backends([b for b in backends.available() if b is not backends.REFERENCE])
     passed = not any(result["failures"] for result in found.values())
     installed = versions()
     lines = [f"{name:12} {version}" for name, version in installed.items()]

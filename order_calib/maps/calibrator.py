@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from order_calib.data import labelled, resemblance
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.report import Report
-from order_calib.nn.served import Map
+from order_calib.nn.served import KernelMap, Map
 from order_calib.ops.serve_rows import Reading
 from order_calib.reference.weak_order import MASK_LEVEL
 from order_calib.runtime import checks, torch_private
-from order_calib.runtime.dispatch import has_values
+from order_calib.runtime.dispatch import has_values, needs_gradient
 
 # A mask level is -65504 doubled up to this often, which stays above every type's minimum but one.
 MAX_DOUBLINGS = 110
@@ -92,7 +92,10 @@ class Calibrator(nn.Module):
 
     def predict_proba(self, logits: Any) -> Tensor:
         """Probabilities in the shape of `logits`. For one score a row, that of class 1."""
-        if not torch_private.has_forward_hooks(self):
+        # The kernels take the softmax too, unless a hook or a backward pass needs the logits.
+        modules = [self, *torch_private.members(self, ("map",))]
+        is_untouched = torch_private.are_untouched(modules, [Calibrator, KernelMap])
+        if is_untouched and not needs_gradient(logits):
             return self._serve(logits, True)
         out = self(logits)
         return out.sigmoid() if self.binary or self.multilabel else out.softmax(self.dim)

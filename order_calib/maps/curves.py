@@ -3,13 +3,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from order_calib.nn.served import Map
-from order_calib.ops.serve_rows import LOGITS, Reading
+from order_calib.nn.served import KernelMap
+from order_calib.ops.serve_rows import Reading
 from order_calib.ops.serve_scores import MAX_KNOTS, serve_scores
 from order_calib.runtime import checks, torch_private
 
 
-class Curves(Map):
+class Curves(KernelMap):
     """The default map for one score a row, and for each label of a multi-label row.
 
     Each label has a piecewise linear curve that never falls, whatever its weights.
@@ -36,16 +36,14 @@ class Curves(Map):
     def keeps_order(self) -> bool:
         return not self.offsets.any()
 
-    def forward(self, z: Tensor) -> Tensor:
-        dim = checks.check_rows("z", z, -1)
-        checks.check_classes(z, dim, self.num_labels)
-        return self.serve(z, dim, LOGITS, None)
+    @property
+    def num_classes(self) -> int:  # type: ignore[override]
+        return self.num_labels
 
-    def serve(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
+    def run(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
         """With one label, an axis of two holds two classes, whose difference is mapped."""
-        return serve_scores(
-            x, torch_private.members(self, ("knots", "log_slopes", "offsets")), shift, dim, reading
-        )
+        curves = torch_private.members(self, ("knots", "log_slopes", "offsets"))
+        return serve_scores(x, curves, shift, dim, reading)
 
     def extra_repr(self) -> str:
         return f"num_labels={self.num_labels}, num_knots={self.num_knots}"

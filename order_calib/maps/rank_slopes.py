@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from order_calib.maps.built import built
-from order_calib.nn.served import Map
-from order_calib.ops.serve_rows import LOGITS, Reading, serve_rows
+from order_calib.nn.served import KernelMap, Map
+from order_calib.ops.serve_rows import Reading, serve_rows
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes, Weights
 from order_calib.runtime import checks, torch_private
 
@@ -15,7 +15,7 @@ MAX_SEGMENTS, MAX_RAMPS = 64, 64
 _WORTH_SORTING = 128
 
 
-class RankSlopes(Map):
+class RankSlopes(KernelMap):
     """The default map for three or more classes. reference/rank_slopes.py gives its formula.
 
     It keeps strict order whatever its weights, and ignores the level of a row.
@@ -49,12 +49,7 @@ class RankSlopes(Map):
         own = nn.Parameter(torch.zeros(num_classes, CLASS_WEIGHTS)) if by_class else None
         self.register_parameter("class_weights", own)
 
-    def forward(self, x: Tensor) -> Tensor:
-        dim = checks.check_rows("x", x, -1)
-        checks.check_classes(x, dim, self.num_classes)
-        return self.serve(x, dim, LOGITS, None)
-
-    def serve(
+    def run(
         self,
         x: Tensor,
         dim: int | None,
@@ -63,7 +58,7 @@ class RankSlopes(Map):
         stage: Sequence[Tensor | None] = (None,) * 4,
     ) -> Tensor:
         if dim is None:
-            return super().serve(x, dim, reading, shift)
+            return Map.serve(self, x, dim, reading, shift)
         tensors = *torch_private.members(self, ("knots", "weights", "class_weights")), *stage, shift
         return serve_rows(x, tensors, self.sizes, self.head, dim, reading)
 

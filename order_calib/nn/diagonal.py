@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from order_calib.nn.integrand import Integrand
 from order_calib.nn.layers import Hidden, hidden_widths
 from order_calib.nn.served import Map
-from order_calib.ops.integrate import integrate
-from order_calib.ops.lookup import lookup
+from order_calib.ops.diagonal import diagonal
+from order_calib.ops.lookup import lookup, temper
+from order_calib.reference.table import Panels
 from order_calib.runtime import checks
+from order_calib.runtime.op import in_type
 
 MAX_PANELS = 2**16
 # The kernels number knots in float32.
 MAX_KNOT = 2**21
 MAX_EXPONENT = 100
-# Simpson's rule. A panel is so narrow that more nodes would change nothing.
-_PANEL_STEPS = 2
 # The integrand sees the panels' range as (-4, 4), which suits its random first layer.
 _REACH = 4
 
@@ -32,19 +32,13 @@ def _checked_knots(first_knot: int, exponent: int) -> tuple[int, int]:
 class TableMap(Map):
     """A piecewise linear map in weak order: no inversion, and the same set of largest entries."""
 
-    def __init__(self, dim: int, first_knot: int, exponent: int) -> None:
-        super().__init__()
-        self.dim, self.first_knot, self.exponent = dim, first_knot, exponent
-
-    def build_table(self, dtype: torch.dtype) -> Tensor:
-        """A (value, slope) pair for each panel and for each end. See csrc/core/table.h."""
-        raise NotImplementedError
+    dim: int
 
     def forward(self, x: Tensor) -> Tensor:
-        dim = checks.check_rows("x", x, self.dim)
-        table = self.build_table(checks.result_type(x))
-        checks.check_same_device("the module", table, "x", x)
-        return lookup(x, table, dim, self.first_knot, self.exponent)
+        return self.map_along(x, checks.check_rows("x", x, self.dim))
+
+    def map_along(self, x: Tensor, dim: int) -> Tensor:
+        raise NotImplementedError
 
     def map_for_serving(self, rows: Tensor) -> Tensor:
         """With the top at zero, where softmax cannot merge it with the next."""
@@ -58,11 +52,12 @@ class Temperature(TableMap):
     Unlike a plain division, it never merges the largest logit with the next, and keeps masks.
 
     >>> Temperature(temperature=2.0)(torch.tensor([4.0, -1e9, 1.0]))
-    tensor([ 2.0000e+00, -1.0000e+09,  5.0000e-01], grad_fn=<LookupBackward>)
+    tensor([ 2.0000e+00, -1.0000e+09,  5.0000e-01], grad_fn=<TemperBackward>)
     """
 
     def __init__(self, *, dim: int = -1, temperature: float = 1.0) -> None:
-        super().__init__(dim, 0, 0)
+        super().__init__()
+        self.dim = dim
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature must be positive and finite, and it is {temperature}.")
         # FSDP refuses a parameter with no axis.
@@ -78,18 +73,22 @@ class Temperature(TableMap):
     def temperature(self) -> Tensor:
         return self.log_temperature.exp().squeeze()
 
-    def build_table(self, dtype: torch.dtype) -> Tensor:
-        slope = self.log_temperature.to(dtype).neg().clamp(-80, 80).exp()
-        return torch.stack([torch.zeros_like(slope), slope], -1).expand(2, 2)
+    def map_along(self, x: Tensor, dim: int) -> Tensor:
+        log_temperature = in_type(checks.result_type(x), self.log_temperature)
+        checks.check_same_device("the module", log_temperature, "x", x)
+        return temper(x, log_temperature, dim)
 
 
 class FrozenDiagonal(TableMap):
     """A `Diagonal` reduced to its table, as `Diagonal.freeze` returns it."""
 
+    # A value and a slope for each panel and for each end. See csrc/core/table.h.
     table: Tensor
 
     def __init__(self, panels: int, first_knot: int, exponent: int, *, dim: int = -1) -> None:
-        super().__init__(dim, *_checked_knots(first_knot, exponent))
+        super().__init__()
+        self.dim = dim
+        self.first_knot, self.exponent = _checked_knots(first_knot, exponent)
         checks.check_count("panels", panels, 0, MAX_PANELS + 1)
         self.panels = panels
         self.register_buffer("table", torch.zeros(panels + 2, 2))
@@ -107,8 +106,10 @@ class FrozenDiagonal(TableMap):
         last_knot = self.first_knot + self.panels
         return math.ldexp(self.first_knot, self.exponent), math.ldexp(last_knot, self.exponent)
 
-    def build_table(self, dtype: torch.dtype) -> Tensor:
-        return self.table.to(dtype)
+    def map_along(self, x: Tensor, dim: int) -> Tensor:
+        checks.check_module(self, x)
+        table = in_type(checks.result_type(x), self.table)
+        return lookup(x, table, dim, self.first_knot, self.exponent)
 
 
 class Diagonal(TableMap):
@@ -148,7 +149,9 @@ class Diagonal(TableMap):
         checks.check_count("panels", panels, 1, MAX_PANELS)
         step = max((high - low) / panels, max(-low, high) / MAX_KNOT)
         exponent = min(max(math.ceil(math.log2(step)), -MAX_EXPONENT), MAX_EXPONENT)
-        super().__init__(dim, *_checked_knots(math.floor(low / 2.0**exponent), exponent))
+        super().__init__()
+        self.dim = dim
+        self.first_knot, self.exponent = _checked_knots(math.floor(low / 2.0**exponent), exponent)
         self._count = math.ceil(high / 2.0**exponent) - self.first_knot
         self.bounds, self.panels, self.slope = (low, high), panels, slope
         self.hidden, self.activation = hidden_widths(hidden), activation
@@ -156,44 +159,28 @@ class Diagonal(TableMap):
         for parameter in self.integrand.net[-1].parameters():
             nn.init.zeros_(parameter)
 
-    @property
-    def _first_weight(self) -> Any:
-        """By its name, because `parameters()` is empty under `DataParallel` and FSDP."""
-        return self.integrand.net[0].weight
+    def locate_panels(self) -> Panels:
+        low, high = self.bounds
+        step, unit = 2.0**self.exponent, (high - low) / (2 * _REACH)
+        first_edge = (self.first_knot * step - (low + high) / 2) / unit
+        return Panels(
+            self.first_knot, self.exponent, self._count, self.slope, first_edge, step / unit
+        )
 
-    def build_table(self, dtype: torch.dtype) -> Tensor:
-        (low, high), step = self.bounds, 2.0**self.exponent
-        device = self._first_weight.device
-        knots = torch.arange(self._count + 1, dtype=dtype, device=device)
-        unit = (high - low) / (2 * _REACH)
-        edges = knots * (step / unit) + (self.first_knot * step - (low + high) / 2) / unit
-        areas = integrate(self.integrand, edges[1:], edges[:-1], steps=_PANEL_STEPS)
-        slopes = (areas / edges.diff() * self.slope).clamp(max=torch.finfo(dtype).max ** 0.5)
-
-        # Sums run outward from the knot nearest to zero, where the map is `slope * x`.
-        zero = min(max(-self.first_knot, 0), self._count)
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        rises = slopes.to(wide) * step
-        origin = rises.new_full((1,), (self.first_knot + zero) * step * self.slope)
-        below = torch.cat([origin, -rises[:zero].flip(0)]).cumsum(0).flip(0)
-        above = torch.cat([origin, rises[zero:]]).cumsum(0)
-        values = torch.cat([below[:1], below, above[1:]]).to(dtype)
-        if device.type != "cpu":
-            # A parallel sum can round a later knot below an earlier one.
-            values = values.cummax(0).values
-        beyond = slopes.new_full((1,), self.slope)
-        return torch.stack([values, torch.cat([beyond, slopes, beyond])], 1)
+    def map_along(self, x: Tensor, dim: int) -> Tensor:
+        return diagonal(x, self.integrand, dim, self.locate_panels())[0]
 
     def freeze(self) -> FrozenDiagonal:
         """A module that holds only the present table, and gives the same results."""
         frozen = FrozenDiagonal(self._count, self.first_knot, self.exponent, dim=self.dim)
+        one_logit = next(self.parameters()).new_zeros(1)
         with torch.no_grad():
-            frozen.table = self.build_table(checks.result_type(self._first_weight))
+            _, frozen.table = diagonal(one_logit, self.integrand, 0, self.locate_panels())
         return frozen
 
 
-def secants(diagonal: TableMap, knots: Tensor, slope: Tensor | float, shortest: float) -> Tensor:
+def secants(module: TableMap, knots: Tensor, slope: Tensor | float, shortest: float) -> Tensor:
     """An elementwise map's slopes between knots, as multiples of `slope`. It is 1 at a tie."""
-    images = diagonal(knots)
+    images = module(knots)
     rises, gaps = images[..., :-1] - images[..., 1:], knots[..., :-1] - knots[..., 1:]
     return (rises + shortest) / (gaps * slope + shortest)

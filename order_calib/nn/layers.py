@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -29,7 +30,8 @@ class Dense(nn.Linear):
     """A linear layer that computes in the type of its input, whatever its own type or autocast."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, dtype = self.weight, self.bias, input.dtype
+        weight, bias = self.weight, self.bias
+        dtype = input.dtype
         checks.check_same_device("the module", weight, "its input", input)
         if weight.dtype == dtype == bias.dtype and not may_autocast(input):
             return functional.linear(input, weight, bias)
@@ -56,17 +58,24 @@ def mlp(
     return nn.Sequential(*layers, last)
 
 
-def bare_parameters(net: nn.Module, widths: Sequence[int], x: Tensor) -> list[Tensor] | None:
-    """Each weight and bias, if `net` is a ReLU `mlp` of these widths that nothing watches.
+def bare_layers(
+    net: nn.Module, widths: Sequence[int], x: Tensor, activation: type[nn.Module] = nn.ReLU
+) -> list[Tensor] | None:
+    """Each weight and bias, if calling `net` is just what an `mlp` of these widths does.
 
-    They have the type that `x` is computed in.
+    Every fused route asks this. The results have the type that `x` is computed in.
     """
-    kinds = [Dense, nn.ReLU] * (len(widths) - 2) + [Dense]
-    found = torch_private.bare_parameters(net, kinds)
+    parts = list(torch_private.children(net))
+    kinds: list[Any] = [nn.Sequential, *[Dense, activation] * (len(widths) - 2), Dense]
+    if not torch_private.are_untouched([net, *parts], kinds):
+        return None
+    found: list[Any] = []
     shapes: list[tuple[int, ...]] = []
-    for before, after in itertools.pairwise(widths):
+    for layer, (before, after) in zip(parts[::2], itertools.pairwise(widths), strict=True):
+        found += torch_private.weight_and_bias(layer)
         shapes += (after, before), (after,)
     device, dtype = x.device, checks.result_type(x)
-    if [t.shape for t in found if t.device == device] != shapes:
+    plain = [t for t in found if type(t) in torch_private.PLAIN_TENSORS and t.device == device]
+    if [t.shape for t in plain] != shapes:
         return None
     return [t if t.dtype is dtype else t.to(dtype) for t in found]

@@ -1,15 +1,16 @@
 """What a `Calibrator` asks of its map."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from order_calib.ops.cumsum_unsort import cumsum_unsort
-from order_calib.ops.serve_rows import Reading
+from order_calib.ops.serve_rows import LOGITS, Reading
 from order_calib.ops.sort import sort
 from order_calib.reference.curve import LEAST_PROBABILITY, OVERSHOOT
-from order_calib.runtime import checks
+from order_calib.runtime import checks, torch_private
 
 
 class Map(nn.Module):
@@ -20,18 +21,20 @@ class Map(nn.Module):
         return True
 
     def serve(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
-        """Maps checked scores. A map that has a kernel for all of this overrides it.
+        """Maps checked scores.
 
         Args:
             dim: The axis of classes or of labels, or None for one score a row.
             shift: What to add to each class's result. See `Proportions`.
         """
         rows = two_columns(x, reading.probabilities) if dim is None else x.movedim(dim, -1)
-        rows = _strict_log(rows) if reading.probabilities else rows
+        if reading.probabilities:
+            rows = _strict_log(rows)
         if reading.mask_doublings:
             rows = _shrunk(rows, reading.mask_doublings, reading.mask_level(x))
         out = self.map_for_serving(rows)
-        out = out if shift is None else out + shift[0].to(out.dtype)
+        if shift is not None:
+            out = out + shift[0].to(out.dtype)
         if dim is None:
             out = torch.where(x == math.inf, math.inf, out[..., 1] - out[..., 0])
             return out.sigmoid() if reading.as_probabilities else out
@@ -40,6 +43,28 @@ class Map(nn.Module):
 
     def map_for_serving(self, rows: Tensor) -> Tensor:
         return self(rows)
+
+
+class KernelMap(Map):
+    """A map whose one op does all of `serve`."""
+
+    # The size of the last axis that `forward` takes.
+    num_classes: int
+
+    def run(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, *served_with: Any) -> Tensor:
+        """Maps logits along the last axis. `serve` passes its other arguments too."""
+        if served_with:
+            return self.run(x, *served_with)
+        dim = checks.check_rows("x", x, -1)
+        checks.check_classes(x, dim, self.num_classes)
+        return self.run(x, dim, LOGITS, None)
+
+    def serve(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
+        call = self.run if torch_private.are_untouched([self], [KernelMap]) else self
+        return call(x, dim, reading, shift)
 
 
 def two_columns(scores: Tensor, probabilities: bool) -> Tensor:

@@ -1,12 +1,20 @@
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from order_calib import reference
 from order_calib.ops import rows
 from order_calib.runtime import checks
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.runtime.dispatch import dispatch, register
+from order_calib.runtime.op import (
+    Draw,
+    Gradients,
+    Op,
+    Options,
+    Runner,
+    Samples,
+    Tensors,
+    Wanted,
+    fresh,
+)
 
 
 def cumsum_unsort(
@@ -45,7 +53,7 @@ class CumsumUnsort(Op):
     option_schema = rows.OPTION_SCHEMA
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         values, indices, m = inputs
         out = fresh(values, checks.result_type(values))
@@ -53,22 +61,22 @@ class CumsumUnsort(Op):
         return (out,)
 
     def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
+        self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
         values, indices, m = saved
+        want_values, _, want_m = wanted
         kernel = "cumsum_unsort_backward"
         grad_values, grad_m = rows.launch_backward(
-            backend, kernel, options, wanted[::2], grad=grad, x=values, m=m, order=indices
+            backend, kernel, options, (want_values, want_m), grad=grad, x=values, m=m, order=indices
         )
         return grad_values, None, grad_m
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
         return (reference.cumsum_unsort(*inputs, **rows.unpack_options(options)),)
 
+    def samples(self, draw: Draw) -> Samples:
+        for width in rows.SAMPLE_WIDTHS:
+            yield (*reference.sort(draw(3, width)), draw(3, width)), rows.pack_options(1)
 
-CUMSUM_UNSORT = CumsumUnsort()
+
+CUMSUM_UNSORT = register(CumsumUnsort())

@@ -1,11 +1,10 @@
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from order_calib.ops.rows import launch_dense
 from order_calib.reference import equal_rows as reference
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.runtime.dispatch import dispatch, register
+from order_calib.runtime.op import Draw, Op, Options, Runner, Samples, Tensors
 
 
 def equal_rows(x: Tensor) -> Tensor:
@@ -18,26 +17,18 @@ class EqualRows(Op):
     input_schema = "Tensor x"
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        x = inputs[0].contiguous()
+        (x,) = inputs
         first = x.new_empty(x.shape[:-1], dtype=torch.int64)
-        if backend is not None and (count := first.numel()):
-            backend.launch("equal_rows", x.device, count=count, width=x.shape[-1], x=x, first=first)
+        launch_dense(backend, "equal_rows", x, first=first)
         return (first,)
 
-    def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
-    ) -> Gradients:
-        return (None,)
-
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        return (reference.equal_rows(inputs[0]),)
+        return (reference.equal_rows(*inputs),)
+
+    def samples(self, draw: Draw) -> Samples:
+        yield (draw(100, 2).detach().round(),), ()
 
 
-EQUAL_ROWS = EqualRows()
+EQUAL_ROWS = register(EqualRows())

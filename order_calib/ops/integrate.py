@@ -1,31 +1,25 @@
-import abc
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from order_calib import reference
-from order_calib.reference import network, quadrature
+from order_calib.ops import integrand as integrands
+from order_calib.ops import layers
+from order_calib.reference import network as networks
+from order_calib.reference import quadrature
 from order_calib.runtime import checks
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
-
-
-class Packed(NamedTuple):
-    """A network as the kernels take it. See csrc/core/integrand.h."""
-
-    parameters: Tensor
-    shift: Tensor | None
-    options: tuple[int, ...]  # network.OPTIONS
-
-
-class Fusable(torch.nn.Module, abc.ABC):
-    """An integrand that may be able to run in the kernels."""
-
-    @abc.abstractmethod
-    def pack(self, upper: Tensor, context: Tensor | None) -> Packed | None:
-        """This network in the type of `upper`, or None if it has to be called."""
+from order_calib.runtime.dispatch import dispatch_supported, register
+from order_calib.runtime.op import (
+    Draw,
+    Gradients,
+    Op,
+    Options,
+    Runner,
+    Samples,
+    Tensors,
+    Wanted,
+    fresh,
+)
 
 
 def integrate(
@@ -39,7 +33,7 @@ def integrate(
     """Integrates an elementwise function between each pair of limits, by Clenshaw-Curtis.
 
     The gradients for the limits follow Leibniz's rule. The backward pass evaluates the integrand
-    again, so memory does not grow with `steps`, and raises if its values have changed.
+    again, so memory does not grow with `steps`, and it notices if the values have changed.
 
     Args:
         integrand: Called as `g(t)` or `g(t, context)`, where `t` has one more leading axis than the
@@ -50,75 +44,75 @@ def integrate(
         context: Features for each integral, along one more trailing axis.
         steps: From 1 to 4096. The rule has one more node than that.
 
+    >>> import torch
     >>> integrate(torch.cos, torch.tensor([0.0, torch.pi / 2]))
     tensor([0., 1.])
     """
-    if isinstance(integrand, Fusable):
-        upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
-        packed = integrand.pack(upper, context)
-        if packed is not None:
-            inputs: Sequence[Any] = upper, lower, packed.parameters, packed.shift
-            return dispatch(INTEGRATE, inputs, (steps, *packed.options))[0]
+    upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
+    network = integrands.bare_network(integrand, upper, context)
+    if network is not None:
+        inputs = upper, lower, context, *network.layers
+        options = steps, network.hidden, network.tanh
+        if INTEGRATE.supports(inputs, options):
+            return dispatch_supported(INTEGRATE, inputs, options)[0]
     return reference.integrate(integrand, upper, lower, context=context, steps=steps)
 
 
 class Integrate(Op):
     name = "integrate"
-    input_schema = "Tensor upper, Tensor lower, Tensor parameters, Tensor? shift"
-    option_schema = f"int steps, {network.OPTION_SCHEMA}"
+    input_schema = f"Tensor upper, Tensor lower, Tensor? context, {layers.SCHEMA}"
+    option_schema = f"int steps, {integrands.OPTION_SCHEMA}"
+
+    def supports(self, inputs: Tensors, options: Options) -> bool:
+        return integrands.has_kernel(inputs[0], options)
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        out = fresh(inputs[0])
-        _launch(backend, inputs, options, out=out)
-        return (out,)
+        upper, _, context, *network = inputs
+        out, shift = fresh(upper), integrands.find_shift(context, network)
+        _launch(backend, (*inputs, shift), options, out=out)
+        return out, shift
 
     def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
+        self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
-        upper, lower, parameters, shift = saved
-        results = {
-            "grad_upper": fresh(upper),
-            "grad_lower": fresh(lower),
-            "grad_parameters": parameters.new_zeros(parameters.shape) if wanted[2] else None,
-            "grad_shift": fresh(shift) if wanted[3] else None,
-        }
-        _launch(backend, saved, options, grad=grad.contiguous(), **results)
-        return tuple(results.values())
+        upper, lower, context, *network, _ = saved
+        limits = {"grad_upper": fresh(upper), "grad_lower": fresh(lower)}
+        inward = integrands.NetworkGradients(context, network, wanted, upper.shape)
+        _launch(backend, saved, options, grad=grad.contiguous(), **limits, **inward.fields)
+        return *limits.values(), *inward.finish()
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        upper, lower, parameters, shift = inputs
-        steps, *layers = options
-        integrand = network.unpack(parameters, *layers)
+        upper, lower, context, *network = inputs
+        steps, _, tanh = options
+        integrand = networks.integrand(network, tanh)
+        shift = networks.shift_of(context, network[0])
         return (reference.integrate(integrand, upper, lower, context=shift, steps=steps),)
 
+    def samples(self, draw: Draw) -> Samples:
+        for network, *options in integrands.sample_networks(draw, 2):
+            yield (draw(3), draw(3), draw(3, 2), *network), (20, *options)
 
-def _launch(
-    backend: Backend | None, inputs: Tensors, options: Options, **others: Tensor | None
-) -> None:
-    if backend is None or inputs[0].numel() == 0:
+
+def _launch(backend: Runner, saved: Tensors, options: Options, **fields: Any) -> None:
+    if backend is None:
         return
-    upper, lower, parameters, shift = inputs
-    steps, *layers = options
-    backend.launch(
+    upper, lower, _, *network, shift = saved
+    steps = options[0]
+    integrands.launch(
+        backend,
         "integrate",
-        upper.device,
+        network,
+        options,
+        shift,
         count=upper.numel(),
         nodes=steps + 1,
         rule=quadrature.rule_for(steps, upper),
         upper=upper.contiguous(),
         lower=lower.contiguous(),
-        parameters=parameters.contiguous(),
-        shift=None if shift is None else shift.contiguous(),
-        **dict(zip(network.OPTIONS, layers, strict=True)),
-        **others,
+        **fields,
     )
 
 
-INTEGRATE = Integrate()
+INTEGRATE = register(Integrate())

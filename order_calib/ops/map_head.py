@@ -1,11 +1,19 @@
-from collections.abc import Sequence
-
 from torch import Tensor
 
-from order_calib.ops.rows import order_type
-from order_calib.reference import modules
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.ops.rows import launch_dense, order_type
+from order_calib.reference import head, modules
+from order_calib.runtime.dispatch import dispatch, register
+from order_calib.runtime.op import (
+    Draw,
+    Gradients,
+    Op,
+    Options,
+    Runner,
+    Samples,
+    Tensors,
+    Wanted,
+    fresh,
+)
 
 
 def map_head(x: Tensor, m: Tensor, indices: Tensor, *, softplus: bool, zero_top: bool) -> Tensor:
@@ -22,7 +30,7 @@ class MapHead(Op):
     option_schema = "bool softplus, bool zero_top"
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         x, m, _ = inputs
         out = fresh(x, m.dtype)
@@ -31,12 +39,7 @@ class MapHead(Op):
         return (out,) if order is None else (out, order)
 
     def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
+        self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
         x, m, indices, order = saved
         grad_x, grad_m = fresh(x), fresh(m)
@@ -52,29 +55,27 @@ class MapHead(Op):
         return grad_x, grad_m, None
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        x, m, indices = inputs
-        return (modules.map_head(x, m, indices, *options),)
+        return (modules.map_head(*inputs, *options),)
+
+    def samples(self, draw: Draw) -> Samples:
+        x = draw(3, 5000)
+        yield (x, draw(3, 8), head.top(x, 8)), (True, False)
 
 
-def _launch(
-    backend: Backend | None, inputs: Tensors, options: Options, **others: Tensor | None
-) -> None:
-    (x, m, indices), (softplus, zero_top) = inputs, options
-    if backend is not None and x.numel():
-        width = x.shape[-1]
-        backend.launch(
-            "head",
-            x.device,
-            rows=x.numel() // width,
-            width=width,
-            k=m.shape[-1],
-            softplus=softplus,
-            zero_top=zero_top,
-            x=x.contiguous(),
-            m=m.contiguous(),
-            indices=indices.contiguous(),
-            **others,
-        )
+def _launch(backend: Runner, inputs: Tensors, options: Options, **others: Tensor | None) -> None:
+    x, m, indices = inputs
+    softplus, zero_top = options
+    launch_dense(
+        backend,
+        "head",
+        x,
+        k=m.shape[-1],
+        softplus=softplus,
+        zero_top=zero_top,
+        m=m.contiguous(),
+        indices=indices.contiguous(),
+        **others,
+    )
 
 
-MAP_HEAD = MapHead()
+MAP_HEAD = register(MapHead())

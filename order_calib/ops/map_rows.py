@@ -1,13 +1,22 @@
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from order_calib.ops.features import features
 from order_calib.ops.rows import order_type
 from order_calib.reference import modules
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.runtime.dispatch import dispatch, register
+from order_calib.runtime.op import (
+    Draw,
+    Gradients,
+    Op,
+    Options,
+    Runner,
+    Samples,
+    Tensors,
+    Wanted,
+    fresh,
+    fresh_gradients,
+)
 
 
 def map_rows(
@@ -24,8 +33,7 @@ def map_rows(
         zero_top: Whether the largest result is 0, with a margin over the next. Otherwise it is the
             largest logit.
     """
-    inputs: Sequence[Any] = x, m, order
-    return dispatch(MAP_ROWS, inputs, (softplus, zero_top))[0]
+    return dispatch(MAP_ROWS, (x, m, order), (softplus, zero_top))[0]
 
 
 class MapRows(Op):
@@ -34,7 +42,7 @@ class MapRows(Op):
     option_schema = "bool softplus, bool zero_top"
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         x, m, order = inputs
         out = fresh(m)
@@ -46,18 +54,14 @@ class MapRows(Op):
         return (out,) if found is None else (out, found)
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return (*inputs[:2], *outputs[1:], inputs[2])[:3]
+        x, m, order = inputs
+        return x, m, order if _is_narrow(order) else outputs[1]
 
     def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
+        self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
         x, m, order = saved
-        grad_x, grad_m = fresh(x) if wanted[0] else None, fresh(m) if wanted[1] else None
+        grad_x, grad_m, _ = fresh_gradients(saved, wanted)
         _launch(
             backend,
             "order_preserving_backward",
@@ -75,6 +79,12 @@ class MapRows(Op):
         x, m, order = inputs
         return (modules.map_rows(x, m, None if _is_narrow(order) else order, *options),)
 
+    def samples(self, draw: Draw) -> Samples:
+        for width in (10, 300, 8193):
+            x = draw(3, width)
+            yield (x, draw(3, width), None), (True, True)
+            yield (x, draw(3, width), features(x.detach(), width)[2]), (True, False)
+
 
 def _is_narrow(order: Tensor | None) -> bool:
     """Whether this is the kernels' own order. They read no other, and the reference cannot."""
@@ -82,11 +92,12 @@ def _is_narrow(order: Tensor | None) -> bool:
 
 
 def _launch(
-    backend: Backend | None, kernel: str, options: Options, x: Tensor, **others: Tensor | None
+    backend: Runner, kernel: str, options: Options, x: Tensor, **others: Tensor | None
 ) -> None:
-    if backend is None or not x.numel():
+    if backend is None:
         return
-    width, (softplus, zero_top) = x.shape[-1], options
+    softplus, zero_top = options
+    width = x.shape[-1]
     views = {name: (t.contiguous(), width, 1, 1) for name, t in others.items() if t is not None}
     backend.launch(
         "rows",
@@ -104,4 +115,4 @@ def _launch(
     )
 
 
-MAP_ROWS = MapRows()
+MAP_ROWS = register(MapRows())

@@ -1,19 +1,28 @@
 """The op under `oc.nn.Monotonic`. csrc/core/monotonic.h describes its tensors."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from order_calib.ops import integrand as integrands
+from order_calib.ops import layers
 from order_calib.ops.equal_rows import equal_rows
-from order_calib.ops.integrate import Fusable
 from order_calib.reference import monotonic as reference
-from order_calib.reference import network, panels, quadrature
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
-
-# kCrossingSize in csrc/core/panels.h.
-_CROSSING_SIZE = 8
+from order_calib.reference import network as networks
+from order_calib.reference import panels, quadrature
+from order_calib.runtime.backends import ask
+from order_calib.runtime.dispatch import dispatch_supported, register
+from order_calib.runtime.op import (
+    Draw,
+    Gradients,
+    Op,
+    Options,
+    Runner,
+    Samples,
+    Tensors,
+    Wanted,
+    fresh,
+)
 
 
 def monotonic(
@@ -27,80 +36,81 @@ def monotonic(
 ) -> Tensor:
     """The twin of `reference.monotonic.monotonic`, for arguments that have been checked."""
     rows = None if context is None else equal_rows(context).expand(x.shape)
-    packed = integrand.pack(x, context) if isinstance(integrand, Fusable) else None
-    if packed is None:
-        return reference.monotonic(integrand, result, steps, x, affine, floor, context, rows)
-    inputs: Sequence[Any] = x, affine, packed.parameters, packed.shift, rows, floor
-    return dispatch(MONOTONIC, inputs, (result, steps, *packed.options))[0]
+    network = integrands.bare_network(integrand, x, context)
+    if network is not None:
+        inputs = x, affine, floor, rows, context, *network.layers
+        options = result, steps, network.hidden, network.tanh
+        if MONOTONIC.supports(inputs, options):
+            return dispatch_supported(MONOTONIC, inputs, options)[0]
+    return reference.monotonic(integrand, result, steps, x, affine, floor, context, rows)
 
 
 class Monotonic(Op):
     name = "monotonic"
     input_schema = (
-        "Tensor x, Tensor affine, Tensor parameters, Tensor? shift, Tensor? rows, Tensor floor"
+        f"Tensor x, Tensor affine, Tensor floor, Tensor? rows, Tensor? context, {layers.SCHEMA}"
     )
-    option_schema = f"str result, int steps, {network.OPTION_SCHEMA}"
+    option_schema = f"str result, int steps, {integrands.OPTION_SCHEMA}"
+
+    def supports(self, inputs: Tensors, options: Options) -> bool:
+        return integrands.has_kernel(inputs[0], options)
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        x = inputs[0]
+        x, _, _, _, context, *network = inputs
         out = x.new_empty((2, *x.shape)) if options[0] == "both" else fresh(x)
-        crossings = x.new_empty((*x.shape, _CROSSING_SIZE)) if training else None
-        _launch(backend, inputs, options, out=out, crossings=crossings)
-        return (out,) if crossings is None else (out, crossings)
+        shift = integrands.find_shift(context, network)
+        crossings = x.new_empty((*x.shape, ask(x.device, "crossing_size"))) if training else None
+        _launch(backend, (*inputs, shift, crossings), options, out=out)
+        return out, shift, crossings
 
     def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
+        self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
-        *inputs, crossings = saved
-        x, affine, parameters, shift, *_ = inputs
-        results: dict[str, Any] = {
-            "grad_x": fresh(x),
-            "grad_affine": x.new_empty((*x.shape, 2)) if wanted[1] else None,
-            "grad_parameters": parameters.new_zeros(parameters.shape) if wanted[2] else None,
-            "grad_shift": x.new_empty((*x.shape, shift.shape[-1])) if wanted[3] else None,
-        }
-        _launch(backend, inputs, options, grad=grad.contiguous(), crossings=crossings, **results)
-        for_x, for_affine, for_parameters, for_shift = results.values()
-        for_affine = for_affine.sum_to_size(affine.shape) if wanted[1] else None
-        for_shift = for_shift.sum_to_size(shift.shape) if wanted[3] else None
-        return for_x, for_affine, for_parameters, for_shift, None, None
+        x, affine, _, _, context, *network, _, _ = saved
+        for_x = fresh(x)
+        for_affine = x.new_empty((*x.shape, 2)) if wanted[1] else None
+        inward = integrands.NetworkGradients(context, network, wanted, x.shape)
+        own = {"grad": grad.contiguous(), "grad_x": for_x, "grad_affine": for_affine}
+        _launch(backend, saved, options, **own, **inward.fields)
+        if for_affine is not None:
+            for_affine = integrands.summed_to(for_affine, affine)
+        return for_x, for_affine, None, None, *inward.finish()
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        x, affine, parameters, shift, rows, floor = inputs
-        result, steps, *layers = options
-        integrand = network.unpack(parameters, *layers)
+        x, affine, floor, rows, context, *network = inputs
+        result, steps, _, tanh = options
+        integrand = networks.integrand(network, tanh)
+        shift = networks.shift_of(context, network[0])
         return (reference.monotonic(integrand, result, steps, x, affine, floor, shift, rows),)
 
+    def samples(self, draw: Draw) -> Samples:
+        for network, *options in integrands.sample_networks(draw, 0):
+            floor = draw(1).detach().exp()[0]
+            for result in ("both", "inverse"):
+                yield (draw(3), draw(2), floor, None, None, *network), (result, 20, *options)
 
-def _launch(
-    backend: Backend | None, inputs: Tensors, options: Options, **others: Tensor | None
-) -> None:
-    x, affine, parameters, shift, rows, floor = inputs
-    if backend is None or x.numel() == 0:
-        return
-    result, steps, *layers = options
-    backend.launch(
+
+def _launch(backend: Runner, saved: Tensors, options: Options, **fields: Any) -> None:
+    x, affine, floor, rows, _, *network, shift, crossings = saved
+    result, steps, *_ = options
+    integrands.launch(
+        backend,
         "monotonic",
-        x.device,
+        network,
+        options,
+        shift,
         count=x.numel(),
         result=result,
         x=x.contiguous(),
         affine=affine.contiguous(),
         floor=floor,
-        parameters=parameters.contiguous(),
-        shift=None if shift is None else shift.contiguous(),
         rows=None if rows is None else rows.contiguous(),
+        crossings=crossings,
         **panels.grid_for(steps)._asdict(),
-        **dict(zip(network.OPTIONS, layers, strict=True)),
-        **others,
+        **fields,
     )
 
 
-MONOTONIC = Monotonic()
+MONOTONIC = register(Monotonic())

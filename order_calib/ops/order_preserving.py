@@ -1,12 +1,20 @@
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from order_calib import reference
 from order_calib.ops import rows
 from order_calib.runtime import checks
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch, fresh
+from order_calib.runtime.dispatch import dispatch, register
+from order_calib.runtime.op import (
+    Draw,
+    Gradients,
+    Op,
+    Options,
+    Runner,
+    Samples,
+    Tensors,
+    Wanted,
+    fresh,
+)
 
 
 def order_preserving(
@@ -53,7 +61,7 @@ class OrderPreserving(Op):
     option_schema = rows.OPTION_SCHEMA
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         x, m = inputs
         out = fresh(x, checks.result_type(x))
@@ -62,12 +70,7 @@ class OrderPreserving(Op):
         return (out,) if order is None else (out, order)
 
     def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
+        self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
         x, m, order = saved
         kernel = "order_preserving_backward"
@@ -78,5 +81,12 @@ class OrderPreserving(Op):
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
         return (reference.order_preserving(*inputs, **rows.unpack_options(options)),)
 
+    def samples(self, draw: Draw) -> Samples:
+        for width in rows.SAMPLE_WIDTHS:
+            yield (draw(3, width), draw(3, width)), rows.pack_options(1)
+        yield (draw(300, 100), draw(1, 100)), rows.pack_options(1, "square", "softplus", "bottom")
+        # Many wide rows are permuted in a way of their own.
+        yield (draw(32, 8193), draw(1, 8193)), rows.pack_options(1)
 
-ORDER_PRESERVING = OrderPreserving()
+
+ORDER_PRESERVING = register(OrderPreserving())

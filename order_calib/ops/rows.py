@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from order_calib.runtime import checks
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Options, fresh
+from order_calib.runtime.op import Gradients, Options, Runner, Wanted, fresh
 
 OPTION_SCHEMA = "int dim, bool square, bool softplus, bool bottom"
+# One width for each design of the row kernels.
+SAMPLE_WIDTHS = (2, 4, 7, 10, 100, 1000, 5000, 8193)
 
 
 def pack_options(
@@ -57,18 +57,14 @@ def views(shape: torch.Size, dim: int, tensors: dict[str, Tensor | None]) -> dic
     return found
 
 
-def launch(
-    backend: Backend | None, kernel: str, options: Options, **tensors: Tensor | None
-) -> None:
+def launch(backend: Runner, kernel: str, options: Options, **tensors: Any) -> None:
     """Runs a RowKernel on the views of RowArgs. Inputs may have any strides, and results none."""
     rows = tensors["x" if "x" in tensors else "grad"]
-    if backend is None or rows is None:
+    if backend is None:
         return
-    shape, (dim, square, softplus, bottom) = rows.shape, options
+    dim, square, softplus, bottom = options
+    shape = rows.shape
     outer, width, inner = split_shape(shape, dim)
-    count = outer * width * inner
-    if not count:
-        return
     m = tensors.get("m")
     backend.launch(
         "rows",
@@ -78,7 +74,7 @@ def launch(
         inner=inner,
         width=width,
         classes_last=dim == len(shape) - 1,
-        shared_m=m is not None and m.numel() == width < count,
+        shared_m=m is not None and m.numel() == width < rows.numel(),
         square=square,
         softplus=softplus,
         bottom=bottom,
@@ -86,11 +82,19 @@ def launch(
     )
 
 
+def launch_dense(backend: Runner, kernel: str, x: Tensor, /, **fields: Any) -> None:
+    """Runs any other kernel that takes contiguous rows with their classes last."""
+    if backend is not None:
+        width = x.shape[-1]
+        rows = x.numel() // width
+        backend.launch(kernel, x.device, rows=rows, width=width, x=x.contiguous(), **fields)
+
+
 def launch_backward(
-    backend: Backend | None,
+    backend: Runner,
     kernel: str,
     options: Options,
-    wanted: Sequence[bool],
+    wanted: Wanted,
     *,
     grad: Tensor,
     x: Tensor,
@@ -102,7 +106,7 @@ def launch_backward(
     grad_x = fresh(x) if want_x else None
     grad_m = None
     # The kernels sum over all rows or none. Any other broadcast is summed here.
-    partial = m.shape != x.shape and (m.numel() != x.shape[options[0]] or x.numel() == 0)
+    partial = m.shape != x.shape and m.numel() != x.shape[options[0]]
     if want_m:
         grad_m = fresh(grad if partial else m)
     launch(backend, kernel, options, x=x, m=m, order=order, grad=grad, out=grad_x, grad_m=grad_m)

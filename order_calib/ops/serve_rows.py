@@ -1,25 +1,36 @@
 import functools
-from collections.abc import Sequence
+import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from order_calib.ops.rows import split_shape
+from order_calib.ops.rows import SAMPLE_WIDTHS, split_shape
 from order_calib.reference import serving
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes
 from order_calib.reference.weak_order import MASK_LEVEL
 from order_calib.runtime import checks
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Options, ServingOp, Tensors, dispatch, fresh
+from order_calib.runtime.backends import ask
+from order_calib.runtime.dispatch import dispatch, register
+from order_calib.runtime.op import (
+    Draw,
+    Gradients,
+    Op,
+    Options,
+    Runner,
+    Samples,
+    Tensors,
+    Wanted,
+    fresh,
+    fresh_gradients,
+    in_type,
+)
 
 RESHAPED = "The calibrator's tensors no longer have the shapes that it was built with."
-# The widest row that a CUDA block sorts. Past it a fit takes a head, unless the row is float64.
-_BLOCK_BYTES = 16384
-# With more classes than this, a fit gives its class stage no matrix, and CUDA stages none.
+# With more classes than this, a fit gives its class stage no matrix. CUDA has no kernel for one.
 MAX_MIXED = 256
-# The inputs that may be None. Those from `_FIRST_MAP` on correct the map's results.
-_OPTIONAL, _FIRST_MAP = ("class_weights", "log_softness", "bias", "diagonal", "mixing", "shift"), 4
+# The inputs that may be None. All but the first correct the map's results.
+_OPTIONAL = "class_weights", "log_softness", "bias", "diagonal", "mixing", "shift"
 
 
 class Reading(NamedTuple):
@@ -41,7 +52,7 @@ LOGITS = Reading(False, 0, False)
 
 
 def serve_rows(
-    x: Tensor, tensors: Sequence[Any], sizes: Sizes, head: int | None, dim: int, reading: Reading
+    x: Tensor, tensors: Tensors, sizes: Sizes, head: int | None, dim: int, reading: Reading
 ) -> Tensor:
     """Runs `maps.RankSlopes` on checked rows along `dim`. `ServeRows` names the tensors."""
     checks.check_same_device("the module", tensors[1], "its input", x)
@@ -51,12 +62,7 @@ def serve_rows(
     return dispatch(SERVE_ROWS, (x, *tensors), (dim, head or 0, *sizes, *reading.options(x)))[0]
 
 
-def in_type(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    """Dense and in that type. Asking first saves a microsecond."""
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
-
-
-class ServeRows(ServingOp):
+class ServeRows(Op):
     name = "serve_rows"
     input_schema = "Tensor x, Tensor knots, Tensor weights, Tensor? " + ", Tensor? ".join(_OPTIONAL)
     option_schema = (
@@ -64,89 +70,108 @@ class ServeRows(ServingOp):
         "bool probabilities, float mask_level, bool as_probabilities"
     )
 
+    def supports(self, inputs: Tensors, options: Options) -> bool:
+        return _ask("serves_rows", inputs, options)
+
+    def supports_backward(self, saved: Tensors, options: Options, wanted: Wanted) -> bool:
+        """The kernel gives the scores' gradient from the logits', with no class stage between."""
+        *_, bias, _, _, _ = saved
+        as_probabilities = options[-1]
+        if any(wanted[1:]) or as_probabilities or bias is not None:
+            return False
+        return _ask("differentiates_rows", saved, options)
+
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        x, dtype = inputs[0].contiguous(), checks.result_type(inputs[0])
-        out = torch.empty_like(x) if x.dtype is dtype else torch.empty_like(x, dtype=dtype)
-        if backend is None or not x.numel():
-            return (out,)
-        if not backend.name.startswith("cpu"):
-            (dim, head), mixing = options[:2], inputs[-2]
-            too_wide = not head and x.shape[dim] * dtype.itemsize > _BLOCK_BYTES
-            if too_wide or (mixing is not None and x.shape[dim] > MAX_MIXED):
-                return self.reference(inputs, options)
-        _launch(backend, "serve_rows", x, inputs, options, {"out": out})
+        x = inputs[0].contiguous()
+        dtype = checks.result_type(x)
+        # With no keyword this takes half the time.
+        out = torch.empty_like(x) if x.dtype is dtype else fresh(x, dtype)
+        _launch(backend, "serve_rows", inputs, options, {"x": x, "out": out})
         return (out,)
 
     def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
+        self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
-        """The CPU has a kernel for the scores' gradient, which is all that a frozen map needs."""
-        x, head = saved[0], options[1]
-        if (
-            head
-            or any(wanted[1:])
-            or not (backend and backend.name.startswith("cpu") and x.numel())
-        ):
-            return self.reference_backward(grad, saved, options, wanted)
-        first: Any = [*saved[:_FIRST_MAP], *[None] * (len(saved) - _FIRST_MAP)]
-        if options[-1] or any(t is not None for t in saved[_FIRST_MAP:]):
-            logits = self.forward(backend, first, (*options[:-1], False), False)[0]
-            with torch.enable_grad():
-                out = _finished(logits.requires_grad_().movedim(options[0], -1), saved, options)
-            (grad,) = torch.autograd.grad(out, logits, grad)
-        fields = {"grad": in_type(checks.result_type(x), grad), "out": fresh(x)}
-        _launch(backend, "serve_rows_backward", x.contiguous(), first, options, fields)
-        return fields["out"], *[None] * (len(wanted) - 1)
+        x, grads = saved[0], fresh_gradients(saved, wanted)
+        fields = {
+            "x": x.contiguous(),
+            "grad": in_type(checks.result_type(x), grad),
+            "out": grads[0],
+        }
+        _launch(backend, "serve_rows_backward", saved, options, fields)
+        return grads
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        x, knots, weights, own = inputs[:_FIRST_MAP]
-        dim, head, *sizes, probabilities, level, _ = options
+        x, knots, weights, class_weights, *correction = inputs
+        dim, head, *sizes, probabilities, level, as_probabilities = options
         logits = serving.serve_rows(
             x.movedim(dim, -1),
             knots,
             weights,
-            own,
+            class_weights,
             Sizes(*sizes),
             head or None,
             probabilities,
             level,
         )
-        return (_finished(logits, inputs, options),)
+        out = serving.corrected(logits, correction)
+        if as_probabilities:
+            out = out.softmax(-1)
+        return (out.movedim(-1, dim).contiguous(),)
+
+    def samples(self, draw: Draw) -> Samples:
+        def frozen(*shape: int) -> Tensor:
+            return draw(*shape).detach().abs() / 4
+
+        sizes = Sizes(1, 2, 2, 1)
+        weights = frozen(sizes.weights())
+        knots = torch.tensor([0, 1, 1, 1], device=weights.device)
+        for width in SAMPLE_WIDTHS:
+            inputs = draw(3, width), knots, weights, frozen(width, CLASS_WEIGHTS), *[None] * 5
+            yield inputs, (1, 0, *sizes, False, MASK_LEVEL, False)
+        # A head, a class stage and a shift.
+        stage = frozen(1), frozen(40), frozen(40), frozen(40, 40), frozen(1, 40)
+        yield (frozen(3, 40), knots, weights, None, *stage), (1, 8, *sizes, True, MASK_LEVEL, True)
 
 
-def _finished(logits: Tensor, inputs: Tensors, options: Options) -> Tensor:
-    """From the first map's logits, with the classes last, to the op's result."""
-    out, dim, as_probabilities = (
-        serving.corrected(logits, inputs[_FIRST_MAP:]),
-        options[0],
-        options[-1],
+def _ask(question: str, inputs: Tensors, options: Options) -> bool:
+    x, *_, mixing, _ = inputs
+    dim, head, segments, *_ = options
+    return bool(
+        ask(
+            x.device,
+            question,
+            width=operator.index(x.shape[dim]),
+            head=head,
+            segments=segments,
+            mixes=mixing is not None,
+            dtype=x.dtype,
+        )
     )
-    return (out.softmax(-1) if as_probabilities else out).movedim(-1, dim).contiguous()
 
 
 def _launch(
-    backend: Backend, name: str, x: Tensor, inputs: Tensors, options: Options, fields: Any
+    backend: Runner, kernel: str, inputs: Tensors, options: Options, fields: dict[str, Any]
 ) -> None:
+    if backend is None:
+        return
+    x, knots, weights, *optional = inputs
     dim, head, segments, row_ramps, gap_ramps, class_gaps, probabilities, level, softmax = options
-    knots, weights, dtype = inputs[1], inputs[2], checks.result_type(x)
+    dtype = checks.result_type(x)
     outer, width, inner = split_shape(x.shape, dim)
     # The kernels trust these sizes, and a caller may have replaced a tensor.
     fits = (knots.dtype, knots.numel(), weights.numel()) == _layout(segments, row_ramps, gap_ramps)
     counts = width * CLASS_WEIGHTS, 1, width, width, width * width, width
-    for field, count, tensor in zip(_OPTIONAL, counts, inputs[3:], strict=True):
+    for field, count, tensor in zip(_OPTIONAL, counts, optional, strict=True):
         if tensor is not None:
-            fits, fields[field] = fits and tensor.numel() == count, in_type(dtype, tensor)
+            fits &= tensor.numel() == count
+            fields[field] = in_type(dtype, tensor)
     if not (fits and class_gaps < (head or width) <= width):
         raise ValueError(RESHAPED)
     backend.launch(
-        name,
+        kernel,
         x.device,
         outer=outer,
         inner=inner,
@@ -160,7 +185,6 @@ def _launch(
         probabilities=probabilities,
         as_probabilities=softmax,
         mask_level=level,
-        x=x,
         knots=knots.contiguous(),
         weights=in_type(dtype, weights),
         **fields,
@@ -172,4 +196,4 @@ def _layout(segments: int, row_ramps: int, gap_ramps: int) -> tuple[torch.dtype,
     return torch.int64, segments + 1 + row_ramps, Sizes(segments, row_ramps, gap_ramps, 0).weights()
 
 
-SERVE_ROWS = ServeRows()
+SERVE_ROWS = register(ServeRows())

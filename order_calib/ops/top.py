@@ -1,11 +1,10 @@
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from order_calib.ops.rows import launch_dense
 from order_calib.reference import head
-from order_calib.runtime.backends import Backend
-from order_calib.runtime.dispatch import Gradients, Op, Options, Tensors, dispatch
+from order_calib.runtime.dispatch import dispatch, register
+from order_calib.runtime.op import Draw, Op, Options, Runner, Samples, Tensors
 
 
 def top(x: Tensor, k: int) -> Tensor:
@@ -19,29 +18,18 @@ class Top(Op):
     option_schema = "int k"
 
     def forward(
-        self, backend: Backend | None, inputs: Tensors, options: Options, training: bool
+        self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        x, (k,) = inputs[0].contiguous(), options
+        (x,), (k,) = inputs, options
         indices = x.new_empty((*x.shape[:-1], k), dtype=torch.int64)
-        if backend is not None and x.numel():
-            width = x.shape[-1]
-            backend.launch(
-                "top", x.device, rows=x.numel() // width, width=width, k=k, x=x, indices=indices
-            )
+        launch_dense(backend, "top", x, k=k, indices=indices)
         return (indices,)
 
-    def backward(
-        self,
-        backend: Backend | None,
-        grad: Tensor,
-        saved: Tensors,
-        options: Options,
-        wanted: Sequence[bool],
-    ) -> Gradients:
-        return (None,)
-
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
-        return (head.top(inputs[0], options[0]),)
+        return (head.top(*inputs, *options),)
+
+    def samples(self, draw: Draw) -> Samples:
+        yield (draw(3, 20000).detach(),), (8,)
 
 
-TOP = Top()
+TOP = register(Top())

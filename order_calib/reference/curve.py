@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.reference.weak_order import MARGIN, with_gradient_of
+from order_calib.reference.weak_order import MARGIN, with_finite_gradient_of, with_gradient_of
 
 # A probability under this is read as this.
 LEAST_PROBABILITY = torch.finfo(torch.float32).tiny
@@ -24,9 +24,9 @@ def log_odds(probabilities: Tensor) -> Tensor:
 def edges(knots: Tensor) -> tuple[Tensor, Tensor]:
     """Where each piece starts and ends. The outer two have no end."""
     largest = torch.finfo(knots.dtype).max
-    return functional.pad(knots, (1, 0), value=-largest), functional.pad(
-        knots, (0, 1), value=largest
-    )
+    starts = functional.pad(knots, (1, 0), value=-largest)
+    ends = functional.pad(knots, (0, 1), value=largest)
+    return starts, ends
 
 
 def curve(
@@ -38,16 +38,15 @@ def curve(
     rises with the score, so their sum never falls, however it is rounded.
     """
     rise = torch.zeros_like(z)
-    for low, high, slope in zip(
-        *(t.unbind(-1) for t in (*edges(knots), log_slopes.exp())), strict=True
-    ):
+    starts, ends = edges(knots)
+    slopes = log_slopes.exp().unbind(-1)
+    for low, high, slope in zip(starts.unbind(-1), ends.unbind(-1), slopes, strict=True):
         # On a knot the gradient is that of the piece above.
         held = torch.where(z < low, low, torch.where(z < high, z, high))
         rise = rise + slope * (held - torch.zeros_like(low).clamp(low, high))
-    apart = torch.where(
-        z > 0, rise.clamp(min=MARGIN), torch.where(z < 0, rise.clamp(max=-MARGIN), 0.0)
-    )
-    out = with_gradient_of(torch.where(rise.isfinite(), rise, 0.0) + offsets, apart + offsets)
+    apart = torch.where(z < 0, rise.clamp(max=-MARGIN), 0.0)
+    apart = torch.where(z > 0, rise.clamp(min=MARGIN), apart)
+    out = with_finite_gradient_of(rise, apart) + offsets
     out = torch.where(z > mask_level, out, torch.minimum(out, z).detach())
     return torch.where(z < math.inf, out, z.detach())
 
@@ -57,7 +56,8 @@ def two_columns(
 ) -> Tensor:
     """Maps the difference of two classes' logits, along the last axis. The larger result is 0."""
     valid = (x < math.inf) & (x >= -OVERSHOOT) if probabilities else x < math.inf
-    live, largest = x > (-math.inf if probabilities else mask_level), torch.finfo(x.dtype).max
+    live = x > (-math.inf if probabilities else mask_level)
+    largest = torch.finfo(x.dtype).max
     first, second = torch.where((live & valid).all(-1, keepdim=True), x, 1.0).split(1, -1)
     z = (second - first).clamp(-largest, largest)
     if probabilities:

@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from order_calib.reference.rows import sort
-from order_calib.reference.weak_order import MASK_LEVEL, just_under, mask_ceiling, with_gradient_of
+from order_calib.reference.weak_order import (
+    MASK_LEVEL,
+    just_under,
+    mask_ceiling,
+    product_change,
+    with_gradient_of,
+)
 from order_calib.runtime import checks
 
 
@@ -41,10 +47,5 @@ def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor, edge: Tenso
     live = x > MASK_LEVEL
     value = torch.where(live, line(x), torch.minimum(x, ceiling))
     gap = torch.where(live & (x <= edge), edge - x, 0.0).clamp(max=largest)
-    change = (
-        base
-        - base.detach()
-        - (gap - gap.detach()) * slope
-        - gap.detach() * (slope - slope.detach())
-    )
+    change = base - base.detach() - product_change(gap, slope)
     return with_gradient_of(torch.where(live, change, 0.0), value).scatter(-1, indices, heights)

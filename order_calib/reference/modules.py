@@ -1,5 +1,6 @@
 """What a module does on either side of its network. csrc/core/module.h is the same in C++."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from order_calib.reference import head
+from order_calib.reference.network import later_layers
 from order_calib.reference.rows import cumsum_unsort, sort
 from order_calib.reference.weak_order import MARGIN, MASK_DEPTH, MASK_LEVEL, just_under
 from order_calib.runtime import checks
@@ -69,11 +71,26 @@ def map_network(
     x: Tensor, parameters: Sequence[Tensor], sees_sorted: bool, zero_top: bool
 ) -> Tensor:
     """The twin of `ops.map_network.map_network`, with classes last."""
-    m, *indices = features(x, x.shape[-1] if sees_sorted else 0)
+    weight, bias, *rest = parameters
+    seen, *indices = features(x, x.shape[-1] if sees_sorted else 0)
     with without_autocast(x):
-        for i in range(0, len(parameters), 2):
-            m = functional.linear(m.relu() if i else m, parameters[i], parameters[i + 1])
+        m = later_layers(functional.linear(seen, weight, bias), rest)
     return map_rows(x, m, indices[0] if sees_sorted else None, True, zero_top)
+
+
+def mean_slopes(seen: Tensor, weights: Tensor, members: int, hidden: Sequence[int]) -> Tensor:
+    """The mean of several ReLU networks' slopes, from one batch of products for each layer.
+
+    `weights` holds each member's weights and biases in turn.
+    """
+    width, rest = seen.shape[-1], weights.view(members, -1)
+    values = seen.reshape(-1, width).expand(members, -1, -1)
+    for layer, (before, after) in enumerate(itertools.pairwise([width, *hidden, width])):
+        weight, bias, rest = rest.tensor_split([after * before, after * before + after], 1)
+        weight = weight.unflatten(1, (after, before))
+        with without_autocast(seen):
+            values = torch.baddbmm(bias[:, None], values.relu() if layer else values, weight.mT)
+    return centred_softplus(values).mean(0).view(seen.shape)
 
 
 def map_head(x: Tensor, m: Tensor, indices: Tensor, softplus: bool, zero_top: bool) -> Tensor:

@@ -1,20 +1,13 @@
-"""The network that the integration kernels evaluate. csrc/core/integrand.h is the same in C++."""
+"""The small networks that the kernels evaluate. csrc/core/integrand.h is the same in C++."""
 
-import torch
+import functools
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.nn import functional
 
 from order_calib.reference.quadrature import Function
 from order_calib.runtime.precision import without_autocast
-
-# What follows the parameters in a call of a kernel. A layer that is not there has width 0.
-OPTIONS = "tanh", "first_width", "second_width", "third_width"
-OPTION_SCHEMA = "bool tanh, int first_width, int second_width, int third_width"
-
-
-def fits_kernels(hidden: tuple[int, ...], activation: str, x: Tensor) -> bool:
-    layers, width = (3 if x.is_cpu else 2, 128) if activation == "relu" else (2, 64)
-    return 1 <= len(hidden) <= layers and max(hidden) <= width
 
 
 def positive(z: Tensor) -> Tensor:
@@ -22,22 +15,30 @@ def positive(z: Tensor) -> Tensor:
     return z.clamp(max=0).exp() + z.relu()
 
 
-def unpack(parameters: Tensor, tanh: bool, *hidden: int) -> Function:
-    """The network of these flat parameters, as a function of `t` and a shift of its first bias."""
-    widths = [width for width in (*hidden, 1) if width]
+def later_layers(values: Tensor, layers: Sequence[Tensor], tanh: bool = False) -> Tensor:
+    """An activation before each of these layers, which come as a weight and then its bias."""
+    with without_autocast(values):
+        for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+            values = functional.linear(values.tanh() if tanh else values.relu(), weight, bias)
+    return values
 
-    def network(t: Tensor, shift: Tensor | None = None) -> Tensor:
-        values, start = t.unsqueeze(-1), 0
-        for layer, width in enumerate(widths):
-            if layer:
-                values = values.tanh() if tanh else values.relu()
-            middle = start + width * values.shape[-1]
-            weight = parameters[start:middle].view(width, -1)
-            with without_autocast(t):
-                values = functional.linear(values, weight, parameters[middle : middle + width])
-            if layer == 0 and shift is not None:
-                values = values + shift
-            start = middle + width
-        return positive(torch.squeeze(values, -1))
 
-    return network
+def shift_of(context: Tensor | None, first_weight: Tensor) -> Tensor | None:
+    """What a context adds to an integrand's first layer, whose first column is for `t`."""
+    if context is None:
+        return None
+    with without_autocast(context):
+        return functional.linear(context, first_weight[:, 1:])
+
+
+def integrand(layers: Sequence[Tensor | None], tanh: bool) -> Function:
+    """The positive network of the layers that are there, as a function of `t` and of a shift."""
+    return functools.partial(_evaluate, [t for t in layers if t is not None], tanh)
+
+
+def _evaluate(layers: list[Tensor], tanh: bool, t: Tensor, shift: Tensor | None = None) -> Tensor:
+    weight, bias, *rest = layers
+    first = t.unsqueeze(-1) * weight[:, 0] + bias
+    if shift is not None:
+        first = first + shift
+    return positive(later_layers(first, rest, tanh).squeeze(-1))

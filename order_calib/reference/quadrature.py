@@ -1,6 +1,7 @@
 """Clenshaw-Curtis quadrature of any elementwise function, with Leibniz's rule for the limits."""
 
 import functools
+import math
 import types
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from order_calib.runtime import checks, torch_private
+from order_calib.runtime.dispatch import has_values
 
 Function = Callable[..., Tensor]
 
@@ -69,13 +71,14 @@ def integrate(
     rule = rule_for(steps, upper)
     parts = in_chunks(_quadrature, integrand, rule, upper.detach(), lower.detach(), context)
     total = functools.reduce(torch.add, parts)
-    plain = _is_transformed()
+    # Under a transform, `requires_grad` does not tell whether a limit has a derivative.
+    may_vary = _is_transformed() and not torch.onnx.is_in_onnx_export()
 
     # Nodes that move with a limit would differentiate the rule, and not the integral. These
     # integrals have no length, and carry Leibniz's derivatives instead: the first four, because
     # their rule is exact for cubics.
     for limit, sign in [(upper, 1), (lower, -1)]:
-        if limit.requires_grad or (plain and not torch.onnx.is_in_onnx_export()):
+        if limit.requires_grad or may_vary:
             total = total + sign * _quadrature(
                 integrand, rule_for(0, limit), limit, limit.detach(), context
             )
@@ -101,7 +104,7 @@ def in_chunks(
     if recompute and isinstance(integrand, torch.nn.Module):
         integrand = _with_present_parameters(integrand)
     # A GPU's random state cannot be read while a graph is captured.
-    keep_state = not is_captured(like)
+    keep_state = not torch_private.is_capturing(like)
     for part in nodes.split(max(1, _CHUNK // max(1, like.numel()))):
         run: Function = functools.partial(function, integrand, part)
         if recompute:
@@ -119,9 +122,8 @@ def _with_present_names(function: Function) -> Function:
     if not isinstance(function, types.FunctionType):
         return function
     empty = types.CellType()
-    cells = [
-        c if c == empty else types.CellType(c.cell_contents) for c in function.__closure__ or ()
-    ]
+    closure = function.__closure__ or ()
+    cells = [cell if cell == empty else types.CellType(cell.cell_contents) for cell in closure]
     twin = types.FunctionType(
         function.__code__, dict(function.__globals__), None, function.__defaults__, tuple(cells)
     )
@@ -131,32 +133,39 @@ def _with_present_names(function: Function) -> Function:
 
 def _repeating(run: Function, again: Function) -> Function:
     """`run` and from then on `again`, which must give the same bits. Only a checksum is kept."""
-    checksums: list[Tensor] = []
+    first = None
 
     def call(*args: Tensor | None) -> Tensor:
-        result = (again if checksums else run)(*args)
-        if result.requires_grad and can_read(result):
-            checksums.append(result.detach().flatten().view(torch.int16).cumsum(0).sum())
-            if len(checksums) > 1 and checksums.pop() != checksums[0]:
-                raise RuntimeError(
-                    "The integrand gave other values in the backward pass than in the forward "
-                    "pass, so its gradient would be wrong. Keep it deterministic, leave what it "
-                    "reads unchanged until then, and in any function that it calls, bind a "
-                    "loop's variable, as in `lambda t, k=k: g(t) * k`."
-                )
+        nonlocal first
+        result = run(*args) if first is None else again(*args)
+        if not (result.requires_grad and has_values(result)):
+            return result
+        checksum = result.detach().flatten().view(torch.int16).cumsum(0).sum()
+        if first is None:
+            first = checksum
+        if _would_wait(result):
+            # The backward pass reads the second run's factor, so a mismatch makes its gradient NaN.
+            return result * result.new_ones(()).masked_fill(checksum != first, math.nan)
+        if checksum != first:
+            raise RuntimeError(
+                "The integrand gave other values in the backward pass than in the forward "
+                "pass, so its gradient would be wrong. Keep it deterministic, leave what it "
+                "reads unchanged until then, and in any function that it calls, bind a "
+                "loop's variable, as in `lambda t, k=k: g(t) * k`."
+            )
         return result
 
     return call
 
 
+def _would_wait(x: Tensor) -> bool:
+    """Whether Python would have to wait for a device, to read `x`."""
+    return not x.is_cpu
+
+
 def can_read(x: Tensor) -> bool:
     """Whether the work may depend on the values of `x`."""
-    is_plain = type(x) is Tensor and not x.is_meta
-    return is_plain and not (is_traced() or torch_private.dispatch_modes() or is_captured(x))
-
-
-def is_captured(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return has_values(x) and not torch_private.is_capturing(x)
 
 
 def _with_present_parameters(module: torch.nn.Module) -> Function:

@@ -1,26 +1,35 @@
 """The order-preserving op and its two halves. csrc/core/walk.h explains the walk."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from order_calib.reference.repair import repair
+from order_calib.reference.weak_order import product_change
 from order_calib.runtime import checks
+from order_calib.runtime.precision import widest_type
 
 
-def sort(x: Tensor, *, dim: int = -1) -> tuple[Tensor, Tensor]:
+class Sorted(NamedTuple):
+    """What `sort` returns."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def sort(x: Tensor, *, dim: int = -1) -> Sorted:
     """The twin of `order_calib.sort`."""
     dim = checks.check_rows("x", x, dim)
     x = x.to(checks.result_type(x))
     if torch.onnx.is_in_onnx_export():
-        values, indices = x.topk(
-            x.shape[dim], dim
-        )  # ONNX has no other sort, and this one is stable
+        # ONNX has no other sort, and this one is stable.
+        values, indices = x.topk(x.shape[dim], dim)
     else:
         values, indices = torch.sort(x, dim=dim, descending=True, stable=True)
-    return values.contiguous(), indices.contiguous()
+    return Sorted(values.contiguous(), indices.contiguous())
 
 
 def order_preserving(
@@ -97,9 +106,7 @@ def _walk(
     offset = offset.clamp(-largest, largest)
 
     def heights(start: Tensor, drops: Tensor) -> Tensor:
-        # Apple's GPUs have no float64.
-        wide = torch.float32 if y.device.type == "mps" else torch.float64
-        return torch.cat([start, -drops], -1).to(wide).cumsum(-1).to(y.dtype)
+        return torch.cat([start, -drops], -1).to(widest_type(y)).cumsum(-1).to(y.dtype)
 
     value = heights(offset.detach(), gated.detach() * slopes.detach())
     if torch.onnx.is_in_onnx_export():
@@ -108,5 +115,4 @@ def _walk(
 
     # The gradient ignores the repair. It comes from a sum that is zero, even where the result
     # overflows, and has all the formula's derivatives.
-    change = (gated - gated.detach()) * slopes + gated.detach() * (slopes - slopes.detach())
-    return value + heights(offset - offset.detach(), change)
+    return value + heights(offset - offset.detach(), product_change(gated, slopes))

@@ -13,9 +13,15 @@ from order_calib.reference.curve import LEAST_PROBABILITY, OVERSHOOT
 from order_calib.reference.rank_slopes import Sizes, Weights
 from order_calib.reference.repair import repair
 from order_calib.reference.rows import sort
-from order_calib.reference.weak_order import MARGIN, MASK_LEVEL, just_under, with_gradient_of
+from order_calib.reference.weak_order import (
+    MARGIN,
+    MASK_DEPTH,
+    MASK_LEVEL,
+    just_under,
+    with_finite_gradient_of,
+)
 from order_calib.runtime import checks
-from order_calib.runtime.precision import without_autocast
+from order_calib.runtime.precision import widest_type, without_autocast
 
 
 def serve_rows(
@@ -46,27 +52,25 @@ def serve_rows(
         slopes = _slopes(values, live, indices, knots, unpacked, own, sizes)
     gaps = torch.where(live[..., 1:], values[..., :-1] - values[..., 1:], 0.0).clamp(max=largest)
     drops = torch.cat([torch.zeros_like(values[..., :1]), gaps * slopes[..., :-1]], -1)
-    # Apple's GPUs have no float64.
-    wide = torch.float32 if x.device.type == "mps" else torch.float64
-    smooth = -drops.to(wide).cumsum(-1).to(x.dtype)
+    smooth = -drops.to(widest_type(x)).cumsum(-1).to(x.dtype)
     ranked = scores.detach().gather(-1, indices)
     heights = smooth.detach() - MARGIN
     if not torch.onnx.is_in_onnx_export():
         steps = live[..., 1:] & (ranked[..., 1:] != ranked[..., :-1])
         heights = repair(heights, torch.cat([torch.ones_like(live[..., :1]), steps], -1))
     heights = torch.where(ranked == ranked[..., :1], 0.0, heights)
-    heights = with_gradient_of(torch.where(smooth > -math.inf, smooth, 0.0), heights)
+    heights = with_finite_gradient_of(smooth, heights)
 
     out = logits
     if head is not None:
         base, below = heights[..., -1:], torch.where(masked, 0.0, values[..., -1:] - logits)
         line = base - below.clamp(max=largest) * slopes[..., -1:]
         kept = torch.where(scores < ranked[..., -1:], torch.minimum(line, just_under(base)), base)
-        out = with_gradient_of(torch.where(line > -math.inf, line, 0.0), kept)
+        out = with_finite_gradient_of(line, kept)
     out = out.scatter(-1, indices, heights)
     # A mask stays as it is, or goes under every other result.
     lowest = torch.where(masked, 0.0, out.detach()).amin(-1, keepdim=True)
-    out = torch.where(masked, torch.minimum(x.detach(), just_under(lowest) - 1024), out)
+    out = torch.where(masked, torch.minimum(x.detach(), just_under(lowest) - MASK_DEPTH), out)
     return torch.where(spoiled, math.nan, out)
 
 
@@ -91,9 +95,8 @@ def _slopes(
     )
     factors = rank_slopes.factors(rank_slopes.log_factors(features, weights, class_weights))
     slopes = factors * features.secants * weights.log_slope.exp()
-    return slopes.index_select(
-        1, segment_under(ranks, torch.arange(width, device=ranks.device))
-    ).reshape(shape)
+    segments = segment_under(ranks, torch.arange(width, device=ranks.device))
+    return slopes.index_select(1, segments).reshape(shape)
 
 
 def segment_under(knot_ranks: Tensor, ranks: Tensor) -> Tensor:
@@ -114,7 +117,10 @@ def corrected(logits: Tensor, correction: Sequence[Tensor | None]) -> Tensor:
     out = logits
     if not (softness is None or bias is None or diagonal is None):
         seen = evidence(logits, softness)
-        with without_autocast(logits):
-            out = out + bias + diagonal * seen + (0 if mixing is None else seen @ mixing.T)
-    out = out if shift is None else out + shift[0]
+        out = out + bias + diagonal * seen
+        if mixing is not None:
+            with without_autocast(logits):
+                out = out + seen @ mixing.T
+    if shift is not None:
+        out = out + shift[0]
     return out if out is logits else torch.where(logits <= MASK_LEVEL, logits, out)

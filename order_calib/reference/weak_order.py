@@ -21,3 +21,13 @@ def mask_ceiling(lowest_result: Tensor, highest_result: Tensor) -> Tensor:
 def with_gradient_of(smooth: Tensor, value: Tensor) -> Tensor:
     """`value`, with the derivatives of the finite `smooth`: gradients ignore the clamps."""
     return value.detach() + (smooth - smooth.detach())
+
+
+def with_finite_gradient_of(smooth: Tensor, value: Tensor) -> Tensor:
+    """The same where `smooth` is finite, and with no derivatives elsewhere."""
+    return with_gradient_of(torch.where(smooth.isfinite(), smooth, 0.0), value)
+
+
+def product_change(a: Tensor, b: Tensor) -> Tensor:
+    """Zero, even where `a * b` overflows, with all the derivatives of that product."""
+    return (a - a.detach()) * b + a.detach() * (b - b.detach())

@@ -16,13 +16,22 @@ from order_calib.runtime import torch_private
 ENVIRONMENT_VARIABLE = "ORDER_CALIB_BACKEND"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     """A set of native kernels, or the reference, which has none."""
 
     name: str
     kernels: Any = None
     device_type: str = "cpu"
+
+    @functools.cache  # noqa: B019  (there are few backends, and they last)
+    def ask(self, question: str, **fields: Any) -> int:
+        """A number that only the native code knows, or 0 if it has no such kernel.
+
+        This runs nothing. See csrc/core/entry.h.
+        """
+        answer = getattr(self.kernels, f"ask_{question}", None)
+        return answer(fields, 0, 0, 0, 0, 0) if answer else 0
 
     def launch(self, kernel: str, device: torch.device, /, **fields: Any) -> None:
         """Runs a kernel, with the scratch that it asks for.
@@ -58,16 +67,10 @@ _chosen: dict[torch.device, Backend] = {}
 _forced: Backend | None = None
 
 
-def _import_native() -> Any:
-    from order_calib import _native
-
-    return _native
-
-
 @functools.cache
 def _native_module() -> Any:
     try:
-        return _import_native()
+        from order_calib import _native
     except ImportError as error:
         warnings.warn(
             f"order_calib has no native kernels ({error}), so it runs on the slower plain-PyTorch "
@@ -76,16 +79,17 @@ def _native_module() -> Any:
             stacklevel=2,
         )
         return None
+    return _native
 
 
 def _cuda_backend(index: int) -> Backend:
     native = _native_module()
     if native is None:
         return REFERENCE
-    with torch.cuda.device(index):  # asking selects the device
-        problem = (
-            "this is a ROCm build of torch" if torch.version.hip else native.cuda_problem(index)
-        )
+    problem = "this is a ROCm build of torch"
+    if not torch.version.hip:
+        with torch.cuda.device(index):  # asking selects the device
+            problem = native.cuda_problem(index)
     if not problem:
         return Backend("cuda", native.cuda_kernels(), "cuda")
     warnings.warn(
@@ -135,9 +139,10 @@ def select(device: torch.device) -> Backend:
     return _chosen.get(device) or _chosen.setdefault(device, _choose(device))
 
 
-def runs_cuda(x: Tensor) -> bool:
-    """Whether kernels for `x` are the CUDA ones, on a GPU or in the tests' emulator."""
-    return x.is_cuda or (_forced is not None and _forced.name == "emulator")
+@torch_private.assume_constant_result
+def ask(device: torch.device, question: str, **fields: Any) -> int:
+    """`Backend.ask` as a constant for a compiler. `operator.index` makes a size one too."""
+    return select(device).ask(question, **fields)
 
 
 @contextlib.contextmanager

@@ -136,7 +136,8 @@ def _check_m_shape(name: str, x: Tensor, m: Tensor, dim: int) -> None:
 
     if m.ndim not in (1, x.ndim):
         raise ValueError(f"m needs one axis or as many as {name}: {received()}")
-    if m.shape[0 if m.ndim == 1 else dim] != x.shape[dim]:
+    entries = m.shape[0] if m.ndim == 1 else m.shape[dim]
+    if entries != x.shape[dim]:
         raise ValueError(
             f"m needs one entry for each class along dim: {received()}\n"
             "The last entry of m is the offset; append a zero if you have none."
@@ -179,32 +180,35 @@ def prepare_inputs(
     tensors = {name: t for name, t in inputs.items() if not isinstance(t, (int, float))}
     for name, value in tensors.items():
         check_floats(name, value)
+    shapes = [t.shape for t in tensors.values()]
     if context is not None:
         check_context(context)
         for name, value in tensors.items():
             check_not_a_column(name, value, context)
         tensors["context"] = context
+        shapes.append(context.shape[:-1])
     if not tensors:
         raise TypeError(f"{' or '.join(inputs)} must be a torch.Tensor. Use torch.as_tensor.")
     first_name, first = next(iter(tensors.items()))
+    dtype = torch.float32
     for name, value in tensors.items():
         check_same_device(name, value, first_name, first)
+        if value.dtype == torch.float64:
+            dtype = torch.float64
 
-    shapes = [t.shape[:-1] if name == "context" else t.shape for name, t in tensors.items()]
+    shape = shapes[0]
     try:
-        shape = (
-            shapes[0] if all(s == shapes[0] for s in shapes) else torch.broadcast_shapes(*shapes)
-        )
+        if any(other != shape for other in shapes):
+            shape = torch.broadcast_shapes(*shapes)
     except RuntimeError:
         received = " and ".join(f"{name} is {tuple(t.shape)}" for name, t in tensors.items())
         raise ValueError(
             f"The inputs must broadcast, leaving out the last axis of any context: {received}."
         ) from None
-    is_double = any(t.dtype == torch.float64 for t in tensors.values())
-    dtype = torch.float64 if is_double else torch.float32
 
-    def limit(value: Any) -> Tensor:
-        tensor = value if isinstance(value, Tensor) else first.new_full((), value, dtype=dtype)
-        return tensor.to(dtype) if tensor.shape == shape else tensor.to(dtype).expand(shape)
+    def prepared(value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            return first.new_full(shape, value, dtype=dtype)
+        return value.to(dtype) if value.shape == shape else value.to(dtype).expand(shape)
 
-    return [limit(t) for t in inputs.values()], None if context is None else context.to(dtype)
+    return [prepared(t) for t in inputs.values()], None if context is None else context.to(dtype)

@@ -1,4 +1,4 @@
-"""Keeps small networks in float32 under autocast, where slopes would lose most of their digits."""
+"""Keeps digits: in long sums, and in small networks, whose slopes autocast would round."""
 
 import contextlib
 from typing import Any
@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 from order_calib.runtime import torch_private
+
+
+def widest_type(x: Tensor) -> torch.dtype:
+    """The type for a running sum. Apple's GPUs have no float64."""
+    return torch.float32 if x.device.type == "mps" else torch.float64
 
 
 def may_autocast(x: Tensor) -> bool:

@@ -1,6 +1,10 @@
-"""Every private name of torch that the package uses. Check these first under a new torch."""
+"""The private names of torch that the package reads. Check these first under a new torch.
 
-from collections.abc import Callable, Iterable
+Modules and transforms also override methods that torch has for subclasses, such as
+`_load_from_state_dict`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -54,38 +58,44 @@ def is_capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def are_untouched(modules: Sequence[nn.Module], kinds: Sequence[type[nn.Module]]) -> bool:
+    """Whether calling each module runs the `forward` of its kind, and nothing else.
 
-
-def bare_parameters(net: nn.Module, kinds: list[type]) -> list[Tensor]:
-    """The plain weights and biases of a Sequential whose call only runs the `forward` of `kinds`.
-
-    Anything else has none. This is quick, where each attribute of a module takes a microsecond.
+    A kernel may stand in for modules only if this holds.
     """
     hooks = nn.modules.module
-    layers: list[Any] = [net, *net._modules.values()]
     if (
         hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
-        or [type(layer) for layer in layers] != [nn.Sequential, *kinds]
+        or len(modules) != len(kinds)
     ):
-        return []
-    found: list[Any] = []
-    for layer in layers:
+        return False
+    for module, kind in zip(modules, kinds, strict=False):
         if (
-            layer._forward_hooks
-            or layer._forward_pre_hooks
-            or layer._backward_hooks
-            or layer._backward_pre_hooks
-            or "forward" in layer.__dict__
+            type(module).forward is not kind.forward
+            or "forward" in module.__dict__
+            or module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
         ):
-            return []
-        if own := layer._parameters:
-            found += own.get("weight"), own.get("bias")
-    return [t for t in found if type(t) in PLAIN_TENSORS]
+            return False
+    return True
+
+
+def children(module: nn.Module) -> Iterable[Any]:
+    """`module.children()`, without its microseconds, and with any repeats."""
+    return module._modules.values()
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    """The same for two attributes. A parametrisation or FSDP takes them out of `_parameters`."""
+    own = layer._parameters
+    if "weight" in own and "bias" in own:
+        return own["weight"], own["bias"]
+    return layer.weight, layer.bias
 
 
 def own_buffers(module: nn.Module) -> Iterable[Tensor | None]:

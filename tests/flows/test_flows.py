@@ -81,12 +81,12 @@ def test_every_method_compiles_to_one_graph(method, hidden):
 @pytest.mark.parametrize("result", ["value", "derivative", "both", "inverse"])
 def test_opcheck(native, result):
     ops = torch.ops.order_calib
-    x, affine, parameters, shift = (
-        torch.rand(s, requires_grad=True) for s in (4, (4, 2), 10, (4, 3))
-    )
-    rows = ops.equal_rows(shift.detach())[0]
-    arguments = x, affine, parameters, shift, rows, torch.tensor(0.01), result, 8, False, 3, 0, 0
-    for op, given in [(ops.monotonic, arguments), (ops.equal_rows, (shift.detach(),))]:
+    shapes = 4, (4, 2), (4, 2), (3, 3), 3, (1, 3), 1
+    x, affine, context, *layers = (torch.rand(s, requires_grad=True) for s in shapes)
+    rows = ops.equal_rows(context.detach())[0]
+    tensors = x, affine, torch.tensor(0.01), rows, context, *layers, *[None] * 4
+    arguments = *tensors, result, 8, [3], False
+    for op, given in [(ops.monotonic, arguments), (ops.equal_rows, (context.detach(),))]:
         assert set(torch.library.opcheck(op, given).values()) == {"SUCCESS"}
 
 

@@ -58,36 +58,42 @@ def main(folder):
             run("head", **head, **grad, **make(kind, out=count, grad_m=2 * rows))
             run("features", rows=rows, width=width, **x, **make(kind, out=count))
             table = layout | {"panels": 4, "step": 0.25} | x | make(kind, top=rows, table=12)
-            run("lookup", **table, **make(kind, out=count))
-            run("lookup", **table, **grad, **make(kind, out=count, grad_table=12))
+            for kernel in ("lookup", "temper"):
+                run(kernel, **table, **make(kind, out=count))
+                run(kernel, **table, **grad, **make(kind, out=count, grad_table=12))
 
-        module = {"outer": 9, "inner": 1, "width": 3, "hidden": [4]} | make(kind, kept=36)
+        module = {"outer": 9, "inner": 1, "width": 3, "hidden": [4]} | make(kind, kept=64)
         layers = {"weight": 12, "bias": 4, "last_weight": 12, "last_bias": 3}
         module["parameters"] = list(make(kind, **layers).values())
-        used = make(kind, x=27, out=27, grad=27) | make("i", order=27)
+        used = make(kind, x=27, out=27, grad=27)
         views = {name: (t, 3, 1, 1) for name, t in used.items()}
         run("map_network", **module, **views | {"grad": None})
         run("map_network", **module, **views, grad_parameters=make(kind, **layers).values())
 
         for tanh, width, nodes in [(False, 4, 3), (True, 4, 3), (False, 40, 40)]:
-            size = width * (width + 4) + 1
-            network = {"count": 100, "first_width": width, "second_width": width, "tanh": tanh}
-            network |= make(kind, rule=2 * nodes, upper=100, lower=100, parameters=size)
-            network["nodes"] = nodes
-            run("integrate", **network, **make(kind, out=100))
-            results = make(kind, grad=100, grad_upper=100, grad_lower=100, grad_parameters=size)
-            run("integrate", **network, **results)
+            layers = {"a": width, "b": width, "c": width**2, "d": width, "e": width, "f": 1}
+            network = {"count": 100, "hidden": [width, width], "tanh": tanh}
+            network["layers"] = list(make(kind, **layers).values())
+            sums = {"grad_layers": list(make(kind, **layers).values()), "sums_parameters": True}
 
-            walk = {
-                name: network[name] for name in network.keys() - {"nodes", "rule", "upper", "lower"}
-            }
-            walk |= {"density": 8, "panel_width": 0.125, "last_edge": 4.0}
+            rule = {"nodes": nodes} | make(kind, rule=2 * nodes)
+            limits = make(kind, upper=100, lower=100)
+            run("integrate", **network, **rule, **limits, **make(kind, out=100))
+            results = make(kind, grad=100, grad_upper=100, grad_lower=100)
+            run("integrate", **network, **rule, **limits, **results, **sums)
+
+            panels = {"first_knot": -9, "step": 1.0, "slope": 1.0, "edge_step": 0.5}
+            panels |= make(kind, table=204)
+            run("build_table", **network, **rule, **panels)
+            run("build_table", **network, **rule, **panels, **make(kind, grad=204), **sums)
+
+            walk = network | {"density": 8, "panel_width": 0.125, "last_edge": 4.0}
             walk |= make(kind, x=100, affine=2, floor=1, crossings=800)
             for result in ("both", "inverse"):
                 run("monotonic", result=result, **walk, **make(kind, out=200))
-                results = make(kind, grad=200, grad_x=100, grad_affine=200, grad_parameters=size)
-                run("monotonic", result=result, **walk, **results)
-        run("equal_rows", count=50, width=2, **make(kind, x=100), **make("q", first=50))
+                results = make(kind, grad=200, grad_x=100, grad_affine=200)
+                run("monotonic", result=result, **walk, **results, **sums)
+        run("equal_rows", rows=50, width=2, **make(kind, x=100), **make("q", first=50))
     print(*backends, hashlib.sha256(b"".join(tensors)).hexdigest())
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import order_calib as oc
+from order_calib.reference import quadrature
 from order_calib.runtime import backends
 from tests.samples import DTYPES, assert_close_by_row, assert_same_bits
 
@@ -61,8 +62,13 @@ def test_a_bias_gets_its_gradient_from_a_lower_limit_that_is_not_zero(backend):
 
 
 @pytest.mark.parametrize("hidden", [(3,), (3, 2), (2, 2, 2, 2)], ids=str)
-def test_first_and_second_derivatives(backend, hidden):
+@pytest.mark.parametrize("side", [-1, 1])
+def test_first_and_second_derivatives(backend, hidden, side):
     module = Integral(hidden, 2, steps=24).double()
+    # The limits' gradients are those of the true integral, and differences see those of the rule.
+    # The two agree only where the rule has converged, which is slow across the kink of elu. The
+    # last layer's weights add up to under 2, so this bias keeps the integrand on one side of it.
+    module.g.net[-1].bias.data.fill_(2 * side)
     names, values = zip(*module.named_parameters(), strict=True)
 
     def function(upper, lower, context, *values):
@@ -75,6 +81,14 @@ def test_first_and_second_derivatives(backend, hidden):
         function, inputs, check_forward_ad=True, check_batched_grad=True
     )
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def test_across_the_kink_the_limits_gradients_are_the_integrands_values(backend):
+    module = Integral((3,), 0, steps=8).double()
+    limits = [torch.tensor([value], dtype=torch.float64) for value in (3, -3)]
+    module.g.net[-1].bias.data -= module.g.net(limits[0] * 0).detach()
+    _, for_upper, for_lower, *_ = module.with_gradients(limits, torch.ones(1))
+    torch.testing.assert_close([for_upper, -for_lower], [module.g(t) for t in limits])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
@@ -190,6 +204,21 @@ def test_a_loops_variable_further_in_must_be_bound(factors):
         torch.testing.assert_close(
             torch.autograd.grad(bound[0][1], a, retain_graph=True)[0], expected
         )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("change", [0, 1e-3])
+def test_where_a_check_would_wait_a_changed_integrand_gives_nan(monkeypatch, device, change):
+    if device == "cpu":
+        monkeypatch.setattr(quadrature, "_would_wait", lambda x: True)
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    a, b = torch.tensor([1.5, 2.0], device=device, requires_grad=True), torch.ones(2, device=device)
+    area = oc.integrate(lambda t: a * t * b, torch.tensor([1.0, 2.0], device=device))
+    assert area.tolist() == pytest.approx([0.75, 4])
+    b.data += change
+    (grad,) = torch.autograd.grad(area.sum(), a)
+    assert grad.tolist() == pytest.approx([math.nan] * 2 if change else [0.5, 2], nan_ok=True)
 
 
 def test_a_closure_keeps_the_variables_of_its_forward_pass():

@@ -7,6 +7,7 @@ import torch
 
 import order_calib as oc
 from order_calib.ops.lookup import lookup
+from order_calib.runtime import backends
 from tests.samples import (
     DTYPES,
     assert_follows_reference,
@@ -93,9 +94,47 @@ def test_follows_the_reference(native, shape, dim, dtype):
     assert_follows_reference(module, x.to(dtype), 1e-4)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("log_temperature", [0, -0.7, 79, 81])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((3, 5), 1), ((700, 3), 1), ((2, 2100), 1), ((3, 4, 301), 1), ((5, 1030), 0)]
+)
+def test_a_temperature_follows_the_reference(native, shape, dim, log_temperature, dtype):
+    x = 3 * torch.randn(shape)
+    x.view(-1)[::7], x.view(-1)[3::11] = -math.inf, -65504
+    module = oc.nn.Temperature(dim=dim, temperature=math.exp(log_temperature))
+    # With one sign in all its terms, the parameter's gradient has no cancellation.
+    actual = module_gradients(module, x.to(dtype), x.sign())
+    with backends.use(backends.REFERENCE):
+        expected = module_gradients(module, x.to(dtype), x.sign())
+    for a, e in zip(actual, expected, strict=True):
+        torch.testing.assert_close(a, e, rtol=max(1e-5, 2 * torch.finfo(a.dtype).eps), atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("hidden", [(3,), (10, 10), (65, 9), (5, 5, 5)], ids=str)
+@pytest.mark.parametrize(
+    ("bounds", "panels"),
+    [((-4, 4), 1), ((-3, 9), 100), ((2, 7), 300), ((-9, -1), 300), ((-32, 32), 2048)],
+    ids=str,
+)
+def test_the_table_follows_the_reference(native, bounds, panels, hidden, dtype):
+    module = oc.nn.Diagonal(hidden, bounds=bounds, panels=panels, slope=0.7, activation="tanh")
+    x = torch.linspace(bounds[0] - 1, bounds[1] + 1, 5000)[:, None]
+    # With these, the panels past the batch have no gradient.
+    for logits in (x, x[2000:3000]):
+        grad = torch.rand(logits.shape)
+        with backends.use(backends.REFERENCE):
+            expected = module_gradients(shaken(module, 0.1).double(), logits.double(), grad)
+        actual = module_gradients(module.to(dtype), logits.to(dtype), grad)
+        assert (actual[0].diff(dim=0) >= 0).all()
+        for a, e in zip(actual, expected, strict=True):
+            assert (a - e).abs().max() < 1000 * torch.finfo(dtype).eps * max(1, e.abs().max())
+
+
 def test_derivatives(backend):
     module = shaken(oc.nn.Diagonal(3, bounds=(-1, 1), panels=4)).double()
-    table = module.build_table(torch.float64).detach().requires_grad_()
+    table = module.freeze().table.requires_grad_()
     x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
 
     def function(x, table):

@@ -102,7 +102,7 @@ def test_heads(native, softplus, zero_top, width, k, dtype):
 def test_a_result_that_overflows_stays_finite(backend, width):
     x = torch.arange(width, 0, -1.0)[None] * 1000
     out = map_rows(x, torch.full_like(x, 2e35), softplus=False, zero_top=False)
-    assert out[0, 1] == pytest.approx(-2e38) and out.isfinite().all()
+    assert out[0, 1].item() == pytest.approx(-2e38) and out.isfinite().all()
     assert (out[0, 2:] < out[0, 1]).all()
 
 

@@ -1,6 +1,7 @@
 """The kernels of the default calibrator, against its reference."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from order_calib.maps.curves import Curves
 from order_calib.maps.ensemble import Ensemble
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.rank_slopes import RankSlopes
+from order_calib.reference import curve
 from order_calib.reference.rank_slopes import Sizes, Weights
 from order_calib.runtime import backends
 from tests.samples import (
@@ -241,6 +243,14 @@ def test_the_papers_networks_follow_the_reference(native, width, hidden, kind, d
     module, x = oc.Calibrator(mean, width, -1, False, False), 3 * torch.randn(70, width)
     x[0], x[1, 1:], x[2, ::2], x[3, 0] = x[0].round(), -6.6e4, -math.inf, math.nan
     assert_follows_the_reference(module, x.to(dtype))
+    # A hook makes the members take turns.
+    batched = with_gradients(module, [x.to(dtype)[4:]], x[4:])
+    with members[0].net.register_forward_hook(lambda *_: None):
+        in_turns = with_gradients(module, [x.to(dtype)[4:]], x[4:])
+    assert_close_by_row(batched[0], in_turns[0], 3e-5)
+    # A unit may round to the other side of ReLU's kink in some row.
+    errors = (batched[1] - in_turns[1]).double().norm(dim=1) / in_turns[1].double().norm(dim=1)
+    assert errors.median() < 1e-3
     near = hard_rows(width, dtype)[:10]
     assert_strict_order(near, module(near))
 
@@ -303,6 +313,29 @@ def test_two_columns_follow_the_reference(native, shape, probabilities, adapted,
         expected = module(x), module.predict_proba(x)
     found, tolerance = (module(x), module.predict_proba(x)), 1e-10 if x.itemsize == 8 else 5e-5
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.parametrize(("columns", "labels"), [(1, 1), (2, 1), (2, 2), (300, 300)])
+def test_the_gradient_through_curves(native, columns, labels, probabilities, dtype):
+    x = torch.rand(12, columns, 3) if probabilities else 5 * torch.randn(12, columns, 3)
+    fitted = curves(labels, 9).map
+    hard = [0, 1, fitted.knots[4], -1e9, -math.inf, math.inf, math.nan]
+    x[: len(hard), 0, 0] = torch.tensor(hard)
+    x[7, :, 0] = x[7, 0, 0]
+    module = oc.Calibrator(fitted, columns, 1, False, probabilities, multilabel=columns == labels)
+    x, grad = x.to(dtype), torch.randn(x.shape)
+    with backends.use(backends.REFERENCE):
+        expected = with_gradients(module, [x], grad)[1]
+    with mock.patch.object(curve, "curve", side_effect=AssertionError("the reference ran")):
+        found = with_gradients(module, [x], grad)[1]
+    tolerance = max(
+        1e-10,
+        100 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps,
+        2 * torch.finfo(dtype).eps,
+    )
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
 def test_each_label_takes_its_own_shift(backend):

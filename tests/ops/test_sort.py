@@ -60,3 +60,11 @@ def test_first_and_second_derivatives(backend):
     x = torch.randn(2, 5, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda t: oc.sort(t, dim=1)[0], x, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda t: oc.sort(t, dim=1)[0] ** 2, x)
+
+
+@pytest.mark.parametrize("function", [oc.sort, oc.reference.sort])
+def test_the_result_has_the_names_of_torchs(backend, function):
+    x = torch.randn(3, 7)
+    found, expected = function(x), x.sort(descending=True)
+    assert torch.equal(found.values, expected.values)
+    assert torch.equal(found.indices, expected.indices)

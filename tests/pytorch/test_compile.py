@@ -87,8 +87,9 @@ CALLS = {
     "cumsum_unsort": lambda: (*leaves((3, 5)), order(3, 5), *leaves((3, 5)), 1, False, False, True),
     "features": lambda: (*leaves((3, 5)), 2),
     "map_rows": lambda: (*leaves((3, 5), (3, 5)), None, True, False),
+    # A whole group of rows, so that all of what is kept has been written.
     "map_network": lambda: (
-        *leaves((3, 5, 2), (4, 5), 4, (5, 4), 5),
+        *leaves((64, 5, 2), (4, 5), 4, (5, 4), 5),
         *[None] * 4,
         1,
         [4],
@@ -121,7 +122,15 @@ CALLS = {
     ),
     "top": lambda: (torch.rand(3, 5), 2),
     "lookup": lambda: (*leaves((3, 5), (6, 2)), 1, 0, -2),
-    "integrate": lambda: (*leaves(4, 4, 10, (4, 3)), 8, False, 3, 0, 0),
+    "temper": lambda: (*leaves((3, 5), 1), 1, 0, 0),
+    "integrate": lambda: (*leaves(4, 4, (4, 2), (3, 3), 3, (1, 3), 1), *[None] * 4, 8, [3], False),
+    "diagonal": lambda: (
+        *leaves((3, 5), (3, 1), 3, (1, 3), 1),
+        *[None] * 4,
+        *(1, -4, -1, 9, 2.0, -1.0, 0.25),
+        [3],
+        True,
+    ),
 }
 
 
