@@ -4,6 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/python -m pytest -q
 # The tests that every backend takes.
 KERNEL_TESTS := tests/ops tests/nn
+QUICK_EMULATOR_CHECKS := $(patsubst %,tests/emulator/check_%.py,faults instructions launches)
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt $(wildcard cmake/*) setup.py pyproject.toml
 
@@ -17,7 +18,7 @@ demo: $(if $(wildcard build/native.stamp),build,build/demo.stamp)
 	$(BIN)/python examples/demo.py $(LOGITS)
 
 test: build lint emulator
-	$(PYTEST) tests/emulator/check_faults.py tests/emulator/check_instructions.py --kernels build/emulator
+	$(PYTEST) $(QUICK_EMULATOR_CHECKS) --kernels build/emulator
 	$(PYTEST) $(KERNEL_TESTS) --kernels build/emulator --quick --cases 30
 	$(BIN)/python -m tools.cost
 	$(PYTEST) --quick --cases 50

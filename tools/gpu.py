@@ -92,7 +92,7 @@ def stages(output: Path) -> dict[str, Stage]:
         "headline": Stage(benchmark("headline"), 180),
         "modules": Stage(benchmark("modules", "training_step"), 180),
         "device": Stage([[*PYTEST, "tests/gpu"]], 180),
-        "calls": Stage(benchmark("small_calls", "calibrator"), 120),
+        "calls": Stage(benchmark("small_calls", "elementwise", "calibrator"), 120),
         "test": Stage([[*PYTEST, *KERNEL_TESTS]]),
         "memcheck": Stage(sanitizer("memcheck"), environment=uncached, optional=True),
         "benchmark": Stage(benchmark("heads", "diagonal", "integration")),

@@ -1,4 +1,4 @@
-"""Prints what ptxas gives each float32 kernel, and fails on a spill or a stack frame.
+"""Prints each float32 kernel's registers on each architecture, and fails on a spill or a stack.
 
 `make cost` does that for the kernels that it runs. This takes them all, or the files named.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 from tools.cost import sass
 
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
-ARCHITECTURES = ("sm_80", "sm_90")
+ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_110", "sm_120")
 
 
 def compile_kernels(source: Path, architecture: str) -> list[tuple[str, str, int, int]]:

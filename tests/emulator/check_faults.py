@@ -23,6 +23,9 @@ OVERWRITE = "st.shared.u32 [%r1], 0;"
 ALL_READ = f"{WRITE} {BLOCK} ld.shared.u32 %r2, [%s];"
 FIRST_WRITES = only_below(1, "st.shared.u32 [%s], 0;")
 
+PRODUCT = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+PRODUCT_OPERANDS = ["{%r0, %r1, %r2, %r3}", "{%t, %t, %t, %t}", "{%t, %t}", "{%t, %t, %t, %t}"]
+
 FAULTS = [
     (f"{WRITE} {neighbour(1)}", "reads what another wrote"),
     (f"{WRITE} {BLOCK} {WRITE} {WARP} {neighbour(32)}", "a race"),
@@ -42,6 +45,7 @@ FAULTS = [
     (only_below(16, BLOCK), "only some lanes"),
     (only_below(1, "shfl.sync.idx.b32 %r0, %t, 1, 31, -1;"), "went another way"),
     (only_below(1, "shfl.sync.idx.b32 %r0, %t, 1, 31, 1;"), "takes no part"),
+    (only_below(1, f"{PRODUCT} {', '.join(PRODUCT_OPERANDS)};"), "needs the whole warp"),
     ("wgmma.fence.sync.aligned;", "unsupported PTX: wgmma"),
     ("add.cc.u32 %r0, %t, %t;", "unsupported PTX: add.cc"),
 ]

@@ -56,6 +56,10 @@ SCALARS = [
     ("cvt.rn.f32.s32 %r0, 16777217", f32(2**24)),
     (f"fma.rn.f32 %r0, {f(1 + 2**-20, 1 - 2**-20, -1)}", f32(-(2**-40))),
     (f"add.rm.f32 %r0, {f(1, -1e-20)}", f32(1) - 1),
+    (f"mul.rz.f32 %r0, {f(3e38, 2)}", 0x7F7FFFFF),
+    (f"fma.rm.f32 %r0, {f(-(2**-100), 2**-100, 1)}", f32(1) - 1),
+    (f"fma.rn.ftz.f32 %r0, {f(1e-40, 1, 0)}", 0),
+    ("mov.u32 %r0, 7; prefetch.global.L2 [%a+4096]", 7),
     (f"mul.ftz.f32 %r0, {f(-1e-20, 1e-20)}", f32(-0.0)),
     (f"sub.f32 %r0, {f(math.inf, math.inf)}", NAN),
     (f"min.f32 %r0, {f(math.nan, 2)}", f32(2)),
@@ -125,6 +129,26 @@ COLLECTIVES = [
 @pytest.mark.parametrize(("text", "expected"), COLLECTIVES, ids=range(len(COLLECTIVES)))
 def test_lanes_meet(run, text, expected):
     assert run(f"{text}; st.global.u32 [%a], %r0;", threads=64) == list(map(expected, range(64)))
+
+
+def test_a_matrix_product_reads_eleven_bits_of_each_factor(emulator):
+    a, b, c = (torch.randint(-99, 99, shape).float() for shape in [(16, 8), (8, 8), (16, 8)])
+    g, t = torch.arange(32) // 4, torch.arange(32) % 4
+    sums = [(g, 2 * t), (g, 2 * t + 1), (g + 8, 2 * t), (g + 8, 2 * t + 1)]
+    factors = [a[g, t], a[g + 8, t], a[g, t + 4], a[g + 8, t + 4], b[t, g], b[t + 4, g]]
+    lanes = torch.stack([*(each * (1 + 2**-12) for each in factors), *(c[at] for at in sums)], 1)
+    loads = "".join(f"ld.f32 %r{i}, [%a+{4 * i}];" for i in range(10))
+    stores = "".join(f"st.f32 [%a+{4 * i}], %r{6 + i};" for i in range(4))
+    ptx = f""".entry test(
+        .param .u64 data
+        ) {{ .reg .b32 %r<10>; .reg .b64 %a;
+        ld.param.u64 %a, [data]; mad.wide.u32 %a, %tid.x, 40, %a; {loads}
+        mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 \
+            {{%r6, %r7, %r8, %r9}}, {{%r0, %r1, %r2, %r3}}, {{%r4, %r5}}, {{%r6, %r7, %r8, %r9}};
+        {stores}
+        }}"""
+    emulator.run(ptx, lanes)
+    assert torch.equal(lanes[:, :4], torch.stack([(a @ b + c)[at] for at in sums], 1))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])

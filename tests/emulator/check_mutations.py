@@ -1,14 +1,8 @@
 """A removed barrier or a shifted index fails the quick tests. Each case rebuilds a copy."""
 
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
-import pybind11
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.emulator import copies
 
 RACE, WRONG = "a race in shared memory", "assert"
 
@@ -43,6 +37,15 @@ MUTATIONS = [
         "test_gradients.py",
         "jacobian mismatch",
     ),
+    # A row that the swaps have not sorted must be sorted again, and the two zeros must tie.
+    ("sort.cuh", "kSwapRounds) return false", "kSwapRounds) return true", "test_sort.py", WRONG),
+    ("sort.cuh", "(score + 0.0f)", "(score)", "test_cuda_designs.py", WRONG),
+    ("sort.cuh", "group.barrier();  // both ends", "//", "test_cuda_designs.py", RACE),
+    ("product.cuh", "mma(left.low, right.high, small_[n]);", "", "test_map_network.py", WRONG),
+    ("product.cuh", "__fmul_rz", "__fmul_rn", "test_map_network.py", WRONG),
+    without_barrier("perceptron.cuh", "nobody still reads what", "test_map_network.py"),
+    without_barrier("wide_rows.cu", "the window is whole", "test_cuda_designs.py", "shared memory"),
+    without_barrier("serve_rows_backward.cu", "the row's first thread", "test_serving.py"),
     ("top.cu", "me == k - 1", "me == k - 2", "test_head.py", WRONG),
 ]
 
@@ -50,19 +53,7 @@ MUTATIONS = [
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mutant")
-    for part in ("cmake", "csrc", "tests/emulator"):
-        shutil.copytree(ROOT / part, folder / part)
-    shutil.copy(ROOT / "CMakeLists.txt", folder)
-    options = [
-        "-DOC_DEVELOP=ON",
-        "-DCMAKE_BUILD_TYPE=Release",
-        "-DCMAKE_CUDA_ARCHITECTURES=90-virtual",
-        f"-DOC_PYBIND11={pybind11.get_include()}",
-        f"-DPython_EXECUTABLE={sys.executable}",
-    ]
-    subprocess.run(
-        ["cmake", "-S", folder, "-B", folder / "build", "-G", "Ninja", *options], check=True
-    )
+    copies.configure(folder, 90)
     return folder
 
 
@@ -75,22 +66,9 @@ def test_a_mutation_is_caught(copy, name, old, new, tests, evidence):
     assert text.count(old) == 1
     source.write_text(text.replace(old, new))
     try:
-        subprocess.run(["cmake", "--build", copy / "build", "--target", "emulator"], check=True)
+        copies.build(copy)
     finally:
         source.write_text(text)
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-x",
-        "--quick",
-        "--tb=line",
-        "-p",
-        "no:cacheprovider",
-        f"--kernels={copy / 'build' / 'emulator'}",
-    ]
-    done = subprocess.run(
-        [*command, f"tests/ops/{tests}"], cwd=ROOT, capture_output=True, text=True
-    )
+    done = copies.run_quick_tests(copy, f"tests/ops/{tests}")
     assert done.returncode == pytest.ExitCode.TESTS_FAILED
     assert evidence in done.stdout.lower()

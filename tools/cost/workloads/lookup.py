@@ -13,4 +13,4 @@ def elementwise(kind: type[torch.nn.Module], budget: float) -> Case:
     return Case(kind.__name__.lower(), call, ROWS, WIDTH, budget)
 
 
-CASES = [elementwise(oc.nn.Diagonal, 0.32), elementwise(oc.nn.Temperature, 0.10)]
+CASES = [elementwise(oc.nn.Diagonal, 0.28), elementwise(oc.nn.Temperature, 0.052)]

@@ -5,6 +5,8 @@ from tools.cost import model
 from tools.cost.workloads import Case, normal
 
 HIDDEN = (50, 50)
+# Every block then takes several turns, and the narrowest rows still fit in memory.
+MOST_ROWS = 2**18
 
 
 def module(
@@ -14,26 +16,31 @@ def module(
     budget: float,
     *,
     fused: bool = True,
+    kind: type[torch.nn.Module] = oc.nn.OrderInvariant,
     hidden: tuple[int, ...] = HIDDEN,
     head: int | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Case:
+    """Without `fused`, a hook makes PyTorch run the network, as past the kernel's limits."""
+
     def call(rows: int) -> torch.Tensor:
-        f = oc.nn.OrderInvariant(width, hidden, head=head)
+        f = kind(width, hidden, head=head)
         if not fused:
             f.net.register_forward_hook(lambda *_: None)
-        return f((3 * normal(rows, width)).requires_grad_())
+        return f((3 * normal(rows, width)).to(dtype).requires_grad_())
 
     seen = head or width
-    beside = 0 if fused else model.perceptron_estimate((seen, *hidden, seen)) * seen / width
-    return Case(f"{name}-{width}", call, rows, width, budget, pytorch_estimate=beside)
+    network = 0 if fused else model.perceptron_estimate((seen, *hidden, seen)) * seen / width
+    most_rows = min(MOST_ROWS, model.ELEMENTS // width)
+    return Case(f"{name}-{width}", call, rows, width, budget, most_rows, network)
 
 
 CASES = [
-    module("module", 1024, 10, 3.15),
-    module("module", 128, 100, 1.65),
-    module("unfused", 1024, 10, 1, fused=False),
-    module("unfused", 128, 100, 1, fused=False),
-    module("unfused", 64, 256, 1, fused=False),
-    module("unfused", 16, 1000, 0.53, fused=False),
-    module("head", 2, 50257, 0.13, fused=False, head=32),
+    module("module", 1024, 10, 1.6),
+    module("module", 128, 100, 1.36),
+    module("unfused", 1024, 10, 0.51, fused=False),
+    module("unfused", 128, 100, 0.54, fused=False),
+    module("unfused", 64, 256, 0.36, fused=False),
+    module("unfused", 16, 1000, 0.39, fused=False),
+    module("head", 2, 50257, 0.125, fused=False, head=32),
 ]

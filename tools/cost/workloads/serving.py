@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 
 import order_calib as oc
@@ -10,21 +12,29 @@ from tools.cost.workloads import Case, normal
 SEGMENTS, RAMP_KNOTS, GAP_RAMPS, CLASS_GAPS, CURVE_KNOTS = 16, [1, 1, 4, 4, 8, 8], 3, 4, 8
 
 
-def rows(
-    count: int, width: int, budget: float, head: int | None = None, stage: bool = False
-) -> Case:
-    def call(count: int) -> torch.Tensor:
-        last = (head or width) - 1
-        sizes = Sizes(min(SEGMENTS, last), len(RAMP_KNOTS), GAP_RAMPS, CLASS_GAPS)
-        slopes = RankSlopes(width, head, sizes, by_class=True).requires_grad_(False)
-        ranks = torch.linspace(0, last, sizes.segments + 1).round().long()
-        slopes.knots.copy_(torch.cat([ranks, torch.tensor(RAMP_KNOTS)]))
-        slopes.weights[2] = 1  # no leak
-        fitted = ClassStage(slopes, full=True).requires_grad_(False) if stage else slopes
-        calibrator = oc.Calibrator(fitted, width, -1, False, False)
-        return calibrator.predict_proba(3 * normal(count, width))
+def calibrator(width: int, head: int | None = None, stage: bool = False) -> oc.Calibrator:
+    last = (head or width) - 1
+    sizes = Sizes(min(SEGMENTS, last), len(RAMP_KNOTS), GAP_RAMPS, CLASS_GAPS)
+    slopes = RankSlopes(width, head, sizes, by_class=True).requires_grad_(False)
+    ranks = torch.linspace(0, last, sizes.segments + 1).round().long()
+    slopes.knots.copy_(torch.cat([ranks, torch.tensor(RAMP_KNOTS)]))
+    slopes.weights[2] = 1  # no leak
+    fitted = ClassStage(slopes, full=True).requires_grad_(False) if stage else slopes
+    return oc.Calibrator(fitted, width, -1, False, False)
 
-    return Case(f"serve-{'stage-' * stage}{width}", call, count, width, budget)
+
+def rows(name: str, count: int, width: int, budget: float, **options: Any) -> Case:
+    def call(count: int) -> torch.Tensor:
+        return calibrator(width, **options).predict_proba(3 * normal(count, width))
+
+    return Case(f"{name}-{width}", call, count, width, budget)
+
+
+def gradient(count: int, width: int, budget: float) -> Case:
+    def call(count: int) -> torch.Tensor:
+        return calibrator(width)((3 * normal(count, width)).requires_grad_())
+
+    return Case(f"serve-gradient-{width}", call, count, width, budget)
 
 
 def scores(count: int, labels: int, budget: float) -> Case:
@@ -37,10 +47,12 @@ def scores(count: int, labels: int, budget: float) -> Case:
 
 
 CASES = [
-    rows(1024, 10, 0.31),
-    rows(256, 100, 0.31),
-    rows(16, 1000, 0.31),
-    rows(2, 50257, 0.165, head=32),
-    rows(1024, 10, 0.85, stage=True),
-    scores(1024, 20, 0.20),
+    rows("serve", 1024, 10, 0.274),
+    rows("serve", 256, 100, 0.221),
+    rows("serve", 16, 1000, 0.194),
+    rows("serve", 2, 50257, 0.157, head=32),
+    rows("serve-stage", 1024, 10, 0.806, stage=True),
+    scores(1024, 20, 0.194),
+    gradient(1024, 10, 0.79),
+    gradient(16, 1000, 0.96),
 ]
