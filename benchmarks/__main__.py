@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import platform
 import re
+import subprocess
 from pathlib import Path
 
 import torch
@@ -18,11 +19,22 @@ from order_calib.cli.check import versions
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def machine(device: torch.device) -> Record:
+def commit() -> str:
+    """The code that is timed, with "-dirty" if it has changes that are not committed."""
+    try:
+        return subprocess.check_output(
+            ["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=ROOT, text=True
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def machine(device: torch.device, code: str) -> Record:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
     return versions() | {
+        "code": code,
         "date": datetime.date.today().isoformat(),
         "cpu": model[1] if model else platform.processor(),
         "threads": torch.get_num_threads(),
@@ -64,13 +76,14 @@ def main() -> None:
 
     path = args.output or ROOT / "benchmarks" / "results" / f"{args.device.type}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
+    code = commit()
     default = [name for name in known if args.device.type == "cpu" or not known[name].cpu_only]
     for name in args.sections or default:
         torch.set_num_threads(args.threads)
         records = []
         for record in known[name].run(args.device, args.logits):
             records.append(record)
-            results[name] = {"machine": machine(args.device), "records": records}
+            results[name] = {"machine": machine(args.device, code), "records": records}
             write(results, path)
         table = known[name].table(records) if records else f"No files in {args.logits}."
         print(f"\n{name}\n\n{table}", flush=True)

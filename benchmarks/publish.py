@@ -1,11 +1,11 @@
-"""Redraws the docs' tables and plots from benchmarks/results/cpu.json."""
+"""Redraws the docs' tables and plots from benchmarks/results/."""
 
 import json
 import re
 from pathlib import Path
 
 import order_calib as oc
-from benchmarks import pictures, sections, tables
+from benchmarks import gpu_results, pictures, sections, tables
 from benchmarks.measure import Record, unsteady
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -14,6 +14,7 @@ IMAGES = ROOT / "docs" / "images"
 QUOTED = ("headline", "modules", "calibrator", "integration")
 _QUOTED_HIDDEN = 50
 _PACKAGES = ("torch", "NumPy", "UMNN", "zuko", "probmetrics")
+_STYLES = {"ours": {"color": "C3", "linewidth": 2.5}, "copy": {"color": "grey"}}
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -70,6 +71,8 @@ def integrals(results: dict[str, Record]) -> str:
 
 
 def table(name: str, results: dict[str, Record]) -> str:
+    if name.startswith("gpu_"):
+        return gpu_results.table(name.removeprefix("gpu_"))
     if summary := {f.__name__: f for f in (machine, overview, serving, integrals)}.get(name):
         return summary(results)
     return sections.find()[name].table(results[name]["records"])
@@ -97,13 +100,7 @@ def plot_speed(results: dict[str, Record]) -> None:
         times = [
             r["both"][name]["seconds"] / (r["shape"][0] * r["shape"][1]) * 1e9 for r in records
         ]
-        style = (
-            {"color": "C3", "linewidth": 2.5}
-            if name == "ours"
-            else {"color": "grey"}
-            if name == "copy"
-            else {}
-        )
+        style = _STYLES.get(name, {})
         axes.loglog([r["shape"][1] for r in records], times, ".-", label=title, **style)
     axes.set(
         xlabel="Classes",
@@ -152,6 +149,7 @@ def main() -> None:
         page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
     plot_speed(results)
     plot_curves(results)
+    gpu_results.plot(IMAGES / "gpu.png")
     pictures.main()
 
 

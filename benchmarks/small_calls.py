@@ -18,6 +18,7 @@ from benchmarks.serving import synthetic
 from order_calib.runtime import backends
 
 SHAPES = [(1, 10), (32, 10), (32, 100)]
+_ELEMENTWISE_SHAPES = [(128, 100), (4096, 1000)]
 _FITTED_ROWS = 2000
 _IMPORTS = 7
 _TIMED_IMPORT = """
@@ -68,6 +69,29 @@ def small_calls_table(records: list[Record]) -> str:
             for r in records
         ],
     )
+
+
+def elementwise(device: torch.device, logits: Path) -> Iterator[Record]:
+    """The modules that map each logit alone, against a division by a parameter."""
+    temperature = torch.nn.Parameter(torch.ones(1, device=device))
+    modules = {kind.__name__: kind().to(device) for kind in (oc.nn.Temperature, oc.nn.Diagonal)}
+    for shape in _ELEMENTWISE_SHAPES:
+        x, grad = 3 * torch.randn(2, *shape, device=device)
+        calls = {"divide": both_ways(lambda x: x / temperature, [x], grad, [temperature])}
+        for name, module in modules.items():
+            check(name, module(x), x)
+            calls[name] = both_ways(module, [x], grad, list(module.parameters()))
+        yield {"shape": shape, "both": race(calls, device, rounds=21)}
+
+
+def elementwise_table(records: list[Record]) -> str:
+    def cell(timings: Record, name: str) -> str:
+        multiple = timings[name]["seconds"] / timings["divide"]["seconds"]
+        return f"{multiple:.2f} ({tables.time(timings[name])})"
+
+    names = ["Temperature", "Diagonal"]
+    rows = [[tables.shape(r["shape"]), *(cell(r["both"], name) for name in names)] for r in records]
+    return tables.markdown(["Shape", *(f"`{name}`" for name in names)], rows)
 
 
 def import_time(device: torch.device, logits: Path) -> Iterator[Record]:
