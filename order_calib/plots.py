@@ -11,23 +11,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from order_calib.data.arrays import joined
+from order_calib.data.description import Description, reads_rows
 from order_calib.data.independence.examples import examples_of
-from order_calib.data.labelled import Batch
+from order_calib.data.reader import Batch
+from order_calib.maps.unlabelled import SAID_BY_THE_CALIBRATOR, read_and_serve
 from order_calib.metrics import intervals, scoring
-from order_calib.metrics.bins import Bins, Curve, add_up, equal_width
-from order_calib.metrics.scoring import Claims, Probabilities
+from order_calib.metrics.accumulator import NO_INTERVAL
+from order_calib.metrics.bins import BINS, Bins, Curve, add_up, equal_width
+from order_calib.metrics.scoring import Probabilities, Scored
 from order_calib.nn.diagonal import Diagonal, FrozenDiagonal
-from order_calib.thresholds import answers
+from order_calib.thresholds import ONE_LABEL_AT_A_TIME, answers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Log-odds axes leave out this share of rows at each end, and never come closer to 0 or 1.
-_OUTERMOST, _NEAREST = 0.001, 1e-6
+# Log-odds axes leave out this share of rows at each end.
+_OUTERMOST = 0.001
+# How near to 0 and 1 they can come: with many rows, and with few.
+_NEAREST, _NEAREST_WITH_FEW = 1e-6, 0.01
+# They go on for so many units of log-odds past the rows.
+_PADDING = 0.5
+_MOST_TICKS = {"x": 7, "y": 13}
 # The area of the fullest bin's marker, and of the emptiest, in square points.
 _LARGEST_MARKER, _SMALLEST_MARKER = 110, 5
-_MOST_TICKS = {"x": 7, "y": 13}
-_BAND, _BAND_STEPS, _MOST_POINTS = (0.05, 0.5, 0.95), 30, 3000
+# The quantiles of a band's lower edge, line and upper edge, and the steps that it is measured in.
+_BAND = (0.05, 0.5, 0.95)
+_BAND_STEPS = 30
+_MOST_POINTS = 3000
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -52,9 +63,9 @@ class _Scale(NamedTuple):
             return cls(0.0, 1.0, False)
         ends = [*np.quantile(probabilities.numpy(), [_OUTERMOST, 1 - _OUTERMOST]), *also]
         # No rows can confirm a probability that is rarer than one of them.
-        nearest = max(_NEAREST, min(0.01, 1 / len(probabilities)))
-        odds = probabilities.new_tensor(ends).logit(nearest)
-        return cls(float((odds.min() - 0.5).sigmoid()), float((odds.max() + 0.5).sigmoid()), True)
+        nearest = max(_NEAREST, min(_NEAREST_WITH_FEW, 1 / len(probabilities)))
+        low, high = probabilities.new_tensor(ends).logit(nearest).aminmax()
+        return cls(float((low - _PADDING).sigmoid()), float((high + _PADDING).sigmoid()), True)
 
     def edges(self, bins: int) -> Tensor:
         """With the outer ones."""
@@ -69,11 +80,11 @@ class _Scale(NamedTuple):
 
     def ticks(self, most: int) -> list[float]:
         """Powers of ten from each end, and a half between them."""
-        decades = (math.log10(p / (1 - p)) for p in (self.low, self.high))
-        first, last = (round(decade) for decade in decades)
+        first, last = (round(math.log10(p / (1 - p))) for p in (self.low, self.high))
         step = math.ceil((last - first + 1) / most)
-        places = (k for k in range(first, last + 1) if k % step == 0)
-        ticks = [0.5 if k == 0 else 10.0**k if k < 0 else 1 - 10.0**-k for k in places]
+        decades = range(math.ceil(first / step) * step, last + 1, step)
+        tails = {k: min(0.1 ** abs(k), 0.5) for k in decades}
+        ticks = [tail if k < 0 else 1 - tail for k, tail in tails.items()]
         ticks = [tick for tick in ticks if self.low <= tick <= self.high]
         return ticks if len(ticks) > 1 else [self.low, *ticks, self.high]
 
@@ -90,6 +101,7 @@ class _Scale(NamedTuple):
             ax.plot([self.low, self.high], [self.low, self.high], ":", color="grey", zorder=1)
 
 
+@reads_rows()
 def reliability(
     *outputs: Any,
     labels: Any = None,
@@ -97,10 +109,8 @@ def reliability(
     groups: Any = None,
     sample_weight: Any = None,
     probabilities: Probabilities = None,
-    multilabel: bool = False,
-    dim: int = -1,
-    ignore_index: int | None = -100,
-    bins: int = 15,
+    bins: int = BINS,
+    **description: Any,
 ) -> "Figure":
     """How often claims come true, bin by bin, with 95 % intervals. Larger points hold more rows.
 
@@ -115,13 +125,12 @@ def reliability(
     """
     if labels is None and outputs:
         outputs, labels = outputs[:-1], outputs[-1]
-    reading: dict[str, Any] = {"dim": dim, "ignore_index": ignore_index, "multilabel": multilabel}
     if len(outputs) == 1:
-        named = outputs[0] if isinstance(outputs[0], Mapping) else {"": outputs[0]}
+        named = _named(outputs[0])
     elif len(outputs) == 2:
-        named = dict(zip(("Before", "After"), outputs, strict=True))
+        named = {"Before": outputs[0], "After": outputs[1]}
         if probabilities is True:  # a calibrator of probabilities returns logits
-            after = Batch(outputs[1], labels, sample_weight, probabilities=False, **reading)
+            after = Batch(Description(**description), outputs[1], labels, sample_weight)
             alike = all(after.could_be_probabilities(c.scores).all() for c in after.chunks())
             probabilities = {"Before": True, "After": alike}
     else:
@@ -129,49 +138,52 @@ def reliability(
             "reliability takes (scores, labels), (before, after, labels) or ({name: scores}, "
             f"labels), and it was given {len(outputs)} sets of scores."
         )
-    batches = scoring.named_batches(named, probabilities, labels, sample_weight, groups, **reading)
-    claims, titles = {}, {}
-    for name, (batch, said) in batches.items():
-        with scoring.naming(name, len(batches)):
-            claims[name], summary = _claims(batch, said, bins)
-        titles[name] = f"{name}: {summary}" if name != "" else summary
-
-    (first, _), *_ = batches.values()
-    positive, examples = scoring.by_positive_class(first), examples_of(first)
-    known = scoring.joined(list(claims.values()))
-    rate = float((known.weight * known.happened).sum() / known.weight.sum())
-    scale = _Scale.over(known.probability[known.weight > 0], positive, rate)
-    edges, (panels, below) = scale.edges(bins), _panels(ax, len(claims))
-    for i, (name, panel) in enumerate(zip(claims, panels, strict=True)):
-        curve, shared = Curve.of(claims[name], examples, edges[1:-1]), panels.count(panel) > 1
-        if panels.index(panel) == i:
-            scale.set_on(panel)
-        _draw_curve(panel, curve, scale, f"C{i}", titles[name])
-        if shared:
-            panel.legend(loc="upper left", fontsize="small")
+    batches = scoring.read_outputs(
+        named, probabilities, labels, sample_weight, groups, **description
+    )
+    scored = {name: scoring.score_all(batch) for name, batch in batches.items()}
+    first, *_ = batches.values()
+    examples = examples_of(first)
+    probability, happened, weight = joined([rows.claims for rows in scored.values()])
+    rate = float((weight * happened).sum() / weight.sum())
+    scale = _Scale.over(probability[weight > 0], first.lone_scores, rate)
+    edges = scale.edges(bins)
+    panels, below = _panels(ax, len(scored))
+    for panel in set(panels):
+        scale.set_on(panel)
+    for i, (name, rows) in enumerate(scored.items()):
+        curve = Curve.of(rows.claims, examples, edges[1:-1])
+        title = _title(name, rows, bins)
+        _draw_curve(panels[i], curve, scale, f"C{i}", title)
+        if panels.count(panels[i]) > 1:
+            panels[i].legend(loc="upper left", fontsize="small")
         else:
-            panel.set_title(titles[name], fontsize="medium")
+            panels[i].set_title(title, fontsize="medium")
         if below:
-            left, right = edges[curve.place].numpy(), edges[curve.place + 1].numpy()
+            left, widths = edges[curve.place].numpy(), edges.diff()[curve.place].numpy()
             style = {"align": "edge", "color": "grey", "edgecolor": "white", "log": True}
-            below[i].bar(left, curve.weight.numpy(), right - left, **style)
+            below[i].bar(left, curve.weight.numpy(), widths, **style)
             scale.set_on(below[i], "x")
-        (below or panels)[i].set_xlabel("Probability of a positive" if positive else "Confidence")
+        (below or panels)[i].set_xlabel(_quantity(first))
         if i == 0 or not below:
-            panel.set_ylabel("Share that is positive" if positive else "Share that is right")
+            panels[i].set_ylabel(f"Share that is {'positive' if first.lone_scores else 'right'}")
     if below:
-        below[0].set_ylabel("Weight" if sample_weight is not None else "Rows")
+        below[0].set_ylabel("Rows" if sample_weight is None else "Weight")
     return panels[0].figure
 
 
-def _claims(batch: Batch, said: bool | None, bins: int) -> tuple[Claims, str]:
-    parts, loss = [], 0.0
-    for _, rows in scoring.score_all(batch, said):
-        parts.append(rows.claims)
-        loss += float((rows.nll * rows.claims.weight).sum())
-    claims = scoring.joined(parts)
-    ece = float(Bins(*add_up(claims.pooled(), equal_width(bins))).errors())
-    return claims, f"ECE {ece:.2%}, NLL {loss / float(claims.weight.sum()):.4f}"
+def _named(given: Any) -> Mapping[str, Any]:
+    return given if isinstance(given, Mapping) else {"": given}
+
+
+def _quantity(batch: Batch) -> str:
+    return "Probability of a positive" if batch.lone_scores else "Confidence"
+
+
+def _title(name: str, rows: Scored, bins: int) -> str:
+    ece = Bins(*add_up(rows.claims.pooled(), equal_width(bins))).errors().item()
+    nll = rows.weighted()["nll"].sum() / rows.claims.weight.sum()
+    return f"{name}: ECE {ece:.2%}, NLL {nll:.4f}".removeprefix(": ")
 
 
 def _panels(ax: Any, count: int) -> tuple[list[Any], list[Any]]:
@@ -199,14 +211,15 @@ def _draw_curve(ax: Any, curve: Curve, scale: _Scale, colour: str, label: str) -
     ax.scatter(x, y, areas.numpy(), faces, edgecolors=colour, label=label, zorder=3, clip_on=False)
 
 
+@reads_rows(groups=NO_INTERVAL, multilabel=ONE_LABEL_AT_A_TIME)
 def risk_coverage(
     outputs: Any,
     labels: Any,
     *,
     ax: Any = None,
+    sample_weight: Any = None,
     probabilities: Probabilities = None,
-    dim: int = -1,
-    ignore_index: int | None = -100,
+    **description: Any,
 ) -> "Figure":
     """The error rate of the answers against the share of rows answered, as the threshold falls.
 
@@ -216,14 +229,12 @@ def risk_coverage(
 
     The other keywords are those of `metrics.compare`.
     """
-    named = outputs if isinstance(outputs, Mapping) else {"": outputs}
-    batches = scoring.named_batches(
-        named, probabilities, labels, dim=dim, ignore_index=ignore_index
+    batches = scoring.read_outputs(
+        _named(outputs), probabilities, labels, sample_weight, **description
     )
     ax = new_figure(5, 4).subplots() if ax is None else ax
-    for name, (batch, said) in batches.items():
-        with scoring.naming(name, len(batches)):
-            _, answered, wrong = answers(batch, said)
+    for name, batch in batches.items():
+        _, answered, wrong = answers(scoring.score_all(batch))
         shown = np.linspace(0, len(answered) - 1, min(len(answered), _MOST_POINTS)).astype(int)
         shares, errors = (answered / answered[-1]).numpy(), (wrong / answered).numpy()
         ax.plot(shares[shown], errors[shown], label=name, marker="." if len(shown) == 1 else "")
@@ -233,6 +244,7 @@ def risk_coverage(
     return ax.figure
 
 
+@reads_rows(**SAID_BY_THE_CALIBRATOR)
 def confidence(
     calibrators: Any, logits: Any, *, ax: Any = None, probabilities: bool | None = None
 ) -> "Figure":
@@ -247,16 +259,13 @@ def confidence(
         ax: The `Axes` to draw on.
         probabilities: False for logits that look like probabilities.
     """
-    named = calibrators if isinstance(calibrators, Mapping) else {"Calibrated": calibrators}
-    pairs, positive = {}, False
-    for name, calibrator in named.items():
-        positive = calibrator.binary or calibrator.multilabel
-        if probabilities and not calibrator.probabilities:
-            raise ValueError(f"{name} was fitted on logits, so it cannot take probabilities.")
-        before = _confidences(calibrator, logits, calibrator.probabilities or probabilities)
-        with torch.no_grad():
-            pairs[name] = before, _confidences(calibrator, calibrator(logits), False)
-    scale = _Scale.over(torch.cat([t for pair in pairs.values() for t in pair]), positive)
+    pairs = {}
+    for name, calibrator in _named(calibrators).items():
+        batches = read_and_serve(calibrator, logits, probabilities)
+        pairs[name] = [scoring.score_all(batch).claims.probability.flatten() for batch in batches]
+    scale = _Scale.over(
+        torch.cat([t for pair in pairs.values() for t in pair]), batches[0].lone_scores
+    )
     ax = new_figure(4.6, 4.3).subplots() if ax is None else ax
     scale.set_on(ax)
     for i, (name, (before, after)) in enumerate(pairs.items()):
@@ -269,17 +278,11 @@ def confidence(
         ax.scatter(*points, 2, f"C{i}", alpha=0.2, linewidths=0, rasterized=True)
         ax.fill_between(x, bands[0], bands[2], color=f"C{i}", alpha=0.2, linewidth=0)
         ax.plot(x, bands[1], color=f"C{i}", label=name)
-    quantity = "Probability of a positive" if positive else "Confidence"
+    quantity = _quantity(batches[0])
     ax.set(xlabel=f"{quantity} before", ylabel=f"{quantity} after")
     if isinstance(calibrators, Mapping):
         ax.legend(loc="upper left")
     return ax.figure
-
-
-def _confidences(calibrator: Any, scores: Any, probabilities: bool | None) -> Tensor:
-    batch = scoring.unlabelled(scores, calibrator.dim, calibrator.multilabel, probabilities)
-    parts = [rows.claims.probability for _, rows in scoring.score_all(batch, probabilities)]
-    return torch.cat(parts).flatten()
 
 
 def diagonal(module: torch.nn.Module, *, ax: Any = None) -> "Figure":
@@ -302,7 +305,8 @@ def diagonal(module: torch.nn.Module, *, ax: Any = None) -> "Figure":
     left.plot(knots, knots * slopes[-1], ":", color="grey", label="Base slope")
     left.set(xlabel="Logit", ylabel="Calibrated logit")
     left.legend()
-    for right in rest[:1]:
+    if rest:
+        right = rest[0]
         right.plot(knots[:-1], slopes[:-1])
         right.axhline(slopes[-1], linestyle=":", color="grey")
         right.set(xlabel="Logit", ylabel="Slope", ylim=(0, None))

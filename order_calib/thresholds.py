@@ -12,11 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.data.labelled import Batch
+from order_calib.data.description import Description, reads_rows
+from order_calib.data.reader import Batch
 from order_calib.metrics import scoring
 
 # A server's float32 probability may be this share of itself under ours, and must still pass.
 _ROUNDING = 2.0**-21
+ONE_LABEL_AT_A_TIME = (
+    "A threshold takes one label a row. For multi-label rows, take one label at a time, as in "
+    "logits[:, 0] and labels[:, 0]. For one-hot labels, pass their argmax."
+)
+_reads_rows = reads_rows(
+    multilabel=ONE_LABEL_AT_A_TIME,
+    sample_weight="A promise comes from counting rows, so bring rows like those to be served.",
+)
 
 
 class Answers(NamedTuple):
@@ -27,14 +36,12 @@ class Answers(NamedTuple):
     wrong: Tensor
 
 
+@_reads_rows
 def for_coverage(
     logits: Any,
     labels: Any,
     coverage: float = 0.9,
-    *,
-    dim: int = -1,
-    ignore_index: int | None = -100,
-    probabilities: bool | None = None,
+    **description: Any,
 ) -> float:
     """A threshold `t` such that the classes with `probability >= t` hold the label at that rate.
 
@@ -47,15 +54,15 @@ def for_coverage(
     0.7
     """
     _check_share("coverage", coverage)
-    batch = Batch(logits, labels, dim=dim, ignore_index=ignore_index, probabilities=probabilities)
-    losses = torch.cat([rows.nll[:, 0] for _, rows in scoring.score_all(batch, probabilities)])
+    batch = Batch(Description(**description), logits, labels).judged()
+    losses = scoring.score_all(batch).nll[:, 0]
     # Rounding keeps 0.9 * 100 from lying just over 90.
     covered = math.ceil(round(coverage * (len(losses) + 1), 9))
     if covered > len(losses):
         warnings.warn(
             f"{len(losses)} rows cannot promise a coverage of {coverage}, so every set holds every "
             f"class. That takes {math.ceil(round(coverage / (1 - coverage), 9))} rows or more.",
-            stacklevel=2,
+            stacklevel=3,
         )
         return 0.0
     least = math.exp(-float(losses.kthvalue(max(covered, 1)).values))
@@ -63,15 +70,14 @@ def for_coverage(
     return max(least - _ROUNDING * (1 if batch.binary else least), 0.0)
 
 
+@_reads_rows
 def for_error(
     logits: Any,
     labels: Any,
     error: float = 0.05,
     *,
     confidence: float = 0.9,
-    dim: int = -1,
-    ignore_index: int | None = -100,
-    probabilities: bool | None = None,
+    **description: Any,
 ) -> float:
     """A threshold `t` such that rows whose largest probability is `>= t` err at most at that rate.
 
@@ -84,8 +90,9 @@ def for_error(
     """
     _check_share("error", error)
     _check_share("confidence", confidence)
-    batch = Batch(logits, labels, dim=dim, ignore_index=ignore_index, probabilities=probabilities)
-    thresholds, answered, wrong = answers(batch, probabilities)
+    batch = Batch(Description(**description), logits, labels).judged()
+    thresholds, answered, wrong = answers(scoring.score_all(batch))
+    answered, wrong = answered.long(), wrong.long()
     rows, risk = int(answered[-1]), 1 - confidence
     fewest = math.ceil(math.log(risk) / math.log1p(-error))
     starts = [rows]
@@ -104,24 +111,21 @@ def for_error(
             f"These {rows} rows cannot promise an error of at most {error} at any threshold, so "
             f"nothing is answered. That takes {fewest} right answers at the least. Bring more "
             "rows, or allow more error.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return best
 
 
-def answers(batch: Batch, probabilities: bool | None) -> Answers:
+def answers(rows: scoring.Scored) -> Answers:
     """Each threshold lies midway between two rows' confidences, so ties are answered together."""
-    parts = [
-        (rows.classes.probability.amax(1), 1 - rows.accuracy[:, 0])
-        for _, rows in scoring.score_all(batch, probabilities)
-    ]
-    confidences, errors = map(torch.cat, zip(*parts, strict=True))
+    claimed, weights = rows.claims.probability[:, 0], rows.claims.weight[:, 0]
+    confidences = torch.where(rows.claims.happened[:, 0] == rows.accuracy[:, 0], claimed, 1 - claimed)
     # Confidences that float32 cannot tell apart are a tie when they are served.
     levels, places = confidences.float().neg().unique(return_inverse=True)
     levels = -levels.double()
     under = torch.cat([levels[1:], levels[-1:] * (1 - 2 * _ROUNDING)])
-    wrong = places.bincount(errors).cumsum(0).long()
-    return Answers((levels + under) / 2, places.bincount().cumsum(0), wrong)
+    wrong = places.bincount(weights * ~rows.accuracy[:, 0]).cumsum(0)
+    return Answers((levels + under) / 2, places.bincount(weights).cumsum(0), wrong)
 
 
 def _chances_of_so_few(answered: Tensor, wrong: Tensor, rate: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Probabilities that are served in place of logits, and the reverse."""
 
+import pickle
 from pathlib import Path
 
 import pandas as pd
@@ -75,3 +76,40 @@ def test_a_frame_with_the_classes_in_another_order_is_refused():
         calibrator(frame[sorted(names)])
     with pytest.raises(ValueError, match="another order"):
         oc.fit(frame, LABELS, class_names=sorted(names))
+
+
+def test_a_detector_serves_its_own_scores_in_sorted_batches():
+    z = torch.randn(40000)
+    calibrator = oc.fit(z[:2000], torch.rand(2000) < z[:2000].sigmoid())
+    batches = z.sort().values.split(100)
+    assert torch.equal(torch.cat([calibrator(batch) for batch in batches]), calibrator(z).sort()[0])
+
+
+def test_the_wiring_is_checked_until_real_logits_have_been_served(tmp_path):
+    calibrator, one_hot = oc.fit(X, LABELS), torch.eye(10)[:1]
+    torch.export.export(calibrator, (X[:5],))
+    oc.adapt(calibrator, scores=X)
+    oc.plots.confidence(calibrator, X)
+    for no_evidence in (torch.nan, torch.inf, -torch.inf, -1e9):
+        calibrator(torch.full((1, 10), 0.1).index_fill(1, torch.tensor(3), no_evidence))
+    with pytest.raises(ValueError, match="these are probabilities") as caught:
+        calibrator(one_hot)
+    assert "lookalike_share" not in str(caught.value)
+
+    calibrator(X[:1])
+    assert calibrator(one_hot).isfinite().all()
+    oc.save(calibrator, tmp_path / "file")
+    for stored in (oc.load(tmp_path / "file"), pickle.loads(pickle.dumps(calibrator))):
+        with pytest.raises(ValueError, match="these are probabilities"):
+            stored(one_hot)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_spoiled_row_never_refuses_a_batch_of_probabilities(bad):
+    p = X.softmax(1)
+    calibrator, spoiled = oc.fit(p, LABELS, probabilities=True), p.clone()
+    spoiled[0, :2] = torch.tensor([bad, 7.0])
+    out = calibrator(spoiled)
+    assert out[0].isnan().all() and torch.equal(out[1:], calibrator(p)[1:])
+    with pytest.raises(ValueError, match="fitted on probabilities"):
+        calibrator(torch.cat([spoiled[:1], X[:1]]))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from order_calib.cli.split import Request, Split
-from order_calib.data import labelled
+from order_calib.data.arrays import as_scores
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 CONVERT = (
@@ -26,7 +26,7 @@ def read_splits(path: Path, request: Request) -> dict[str, Split]:
     classes = as_array(arrays.pop("class_names", [])).astype(str).ravel().tolist()
     for title, prefix in (("", ""), ("val", "val_"), ("test", "test_")):
         for key in [key for key in _SCORE_KEYS if prefix + key in arrays][:1]:
-            scores = labelled.as_scores(arrays.pop(prefix + key))
+            scores = as_scores(arrays.pop(prefix + key))
             split = splits[title] = Split(path, scores, _SCORE_KEYS[key], class_names=classes)
             split.read_as["scores"] = [prefix + key]
             by = [p + name for name in request.columns.get("segments", ()) for p in (prefix, "")]

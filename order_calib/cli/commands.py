@@ -10,9 +10,10 @@ from order_calib import storage
 from order_calib.cli import archives, data, evaluation, names
 from order_calib.cli.evaluation import Result
 from order_calib.cli.split import Request, Split
-from order_calib.data.labelled import Batch
-from order_calib.data.resemblance import Resemblance, WrongKindError, is_distribution
-from order_calib.metrics import scoring
+from order_calib.data.description import Description
+from order_calib.data.errors import InputError
+from order_calib.data.reader import Batch
+from order_calib.data.resemblance import is_distribution
 from order_calib.storage import writing
 
 # The classes of one score are named after its column, so that it can be found again.
@@ -140,23 +141,26 @@ def _check_kind(split: Split, reading: dict[str, Any], advice: str) -> None:
     """Refuses rows that cannot be calibrated, and scores of another kind than `reading` says."""
     said, what = reading["probabilities"], f"{split.listed('scores')} in {split.path}"
     if split.labels is not None:
-        batch = Batch(split.scores, split.labels, split.arrays.get("sample_weight"), **reading)
+        batch = Batch(
+            Description(**reading), split.scores, split.labels, split.arrays.get("sample_weight")
+        )
     elif "ignore_index" in reading:
         raise ValueError(f"{split.path} has no labels. Name a file of them after it.")
     else:
-        batch = scoring.unlabelled(split.scores, reading["dim"], reading["multilabel"], said)
+        batch = Batch(Description(**reading), split.scores)
     if split.probabilities and said is None:
         raise ValueError(f"{what} holds probabilities, by its name. {advice}")
     try:
         with split.naming_rows():
-            found = sum(map(batch.resemblance, batch.chunks()), Resemblance())
-            found.check(said)
-    except WrongKindError as error:
+            batch.judged()
+    except InputError as error:
+        if error.option != "probabilities":
+            raise
         fault = str(error).replace("For logits, leave out probabilities=True.", _PERCENTAGES)
         fault = fault if said else f"The scores {what} look like probabilities."
         raise ValueError(f"{fault} {advice}") from None
     in_percent = (is_distribution(chunk.scores / 100).all() for chunk in batch.chunks())
-    if said is None and found.rows and all(in_percent):
+    if said is None and not batch.lone_scores and all(in_percent):
         raise ValueError(f"Each row of {what} adds up to 100. {_PERCENTAGES} {advice}")
 
 

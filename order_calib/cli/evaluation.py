@@ -8,9 +8,10 @@ import torch
 
 import order_calib as oc
 from order_calib.cli.split import Split
+from order_calib.data.description import Description
 from order_calib.data.independence.examples import examples_of
 from order_calib.data.independence.folds import deal
-from order_calib.data.labelled import Batch
+from order_calib.data.reader import Batch
 from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
 from order_calib.storage import writing
 
@@ -21,7 +22,7 @@ _FOLDS, _FEWEST_TO_SPLIT = 5, 10
 
 def hold_out(split: Split, reading: dict[str, Any], seed: int) -> list[Split]:
     """Four fifths of the independent examples and the other fifth, told apart by their weights."""
-    batch = Batch(split.scores, split.labels, *split.weighting().values(), **reading)
+    batch = Batch(Description(**reading), split.scores, split.labels, *split.weighting().values())
     examples = examples_of(batch)
     if examples.total < _FEWEST_TO_SPLIT:
         return []

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from order_calib.cli import names
-from order_calib.data import labelled
+from order_calib.data.reader import has_one_score
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ class Split:
 
     def width(self, dim: int) -> int:
         """The number of scores in a row."""
-        return 1 if labelled.has_one_score(self.scores, dim) else self.scores.shape[dim]
+        return 1 if has_one_score(self.scores, dim) else self.scores.shape[dim]
 
     def weighting(self) -> dict[str, Any]:
         return {name: self.arrays.get(name) for name in ("sample_weight", "groups")}

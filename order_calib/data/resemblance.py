@@ -1,28 +1,29 @@
 """Tells probabilities from logits, so that neither is taken for the other in silence."""
 
-import dataclasses
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from order_calib.reference.curve import OVERSHOOT
+from order_calib.data.errors import InputError
+from order_calib.reference.curve import LEAST_PROBABILITY, OVERSHOOT
+from order_calib.reference.weak_order import MASK_LEVEL
 
+# A softmax in float32 sums to 1 within this, whatever type it is then kept in.
+SOFTMAX_ROUNDING = 1e-5
 # Probabilities that were rounded to a half type miss 1 by this much.
 _SUM_TOLERANCE = 0.02
-# Probabilities that were rounded to decimals lie this close to them, in units of the last one.
-_DECIMALS, _OFF_DECIMAL = (1, 2, 3, 4), 0.06
-# Fewer single logits than this can all lie between 0 and 1 by chance.
+# Probabilities may have been rounded to so many decimals.
+_DECIMALS = (1, 2, 3, 4)
+# Storing such a decimal in binary moves it by up to this share of its last digit's unit.
+_OFF_DECIMAL = 0.06
+# Fewer logits than this can all lie between 0 and 1 by chance.
 _SCORES_TO_SUSPECT = 20
 # A served batch is refused only if logits would look so like probabilities less often than this.
 _NEVER = 1e-9
-# A softmax in float32 sums to 1 within this, whatever type it is then kept in.
-_SOFTMAX_ROUNDING = 1e-5
-_GLANCE, _ROWS_COMPARED = 1024, 4096
-
-
-class WrongKindError(ValueError):
-    """Scores are probabilities where logits were expected, or the reverse."""
+# So many rows of a served batch are searched for repeats.
+_ROWS_COMPARED = 4096
 
 
 def in_range(scores: Tensor) -> Tensor:
@@ -30,88 +31,130 @@ def in_range(scores: Tensor) -> Tensor:
     return (scores >= -OVERSHOOT) & (scores <= 1 + OVERSHOOT)
 
 
+def all_in_range(scores: Tensor) -> bool:
+    low, high = map(float, scores.detach().aminmax())
+    return -OVERSHOOT <= low <= high <= 1 + OVERSHOOT
+
+
+def masks_as_zeros(scores: Tensor) -> Tensor:
+    return torch.threshold(scores, MASK_LEVEL, 0)
+
+
+def logarithms(probabilities: Tensor) -> Tensor:
+    """Finite for a probability of 0, and -inf for a mask."""
+    logs = probabilities.clamp(min=LEAST_PROBABILITY).log()
+    return logs.masked_fill(probabilities <= MASK_LEVEL, -math.inf)
+
+
 def is_distribution(scores: Tensor) -> Tensor:
     """Whether each row is non-negative and sums to 1, as nearly as its rounding allows."""
-    excess, non_negative = scores.sum(1) - 1, scores.amin(1) >= -OVERSHOOT
+    excess = scores.sum(1) - 1
+    non_negative = scores.amin(1) >= -OVERSHOOT
     fits = excess.abs() <= _SUM_TOLERANCE
-    doubtful = (non_negative & ~fits).nonzero()[:, 0]
-    rows, excess = scores[doubtful], excess[doubtful]
-    for decimals in _DECIMALS if len(doubtful) else ():
-        units = rows * 10**decimals
-        rounded = ((units - units.round()).abs() <= _OFF_DECIMAL).all(1)
+    doubtful = non_negative & ~fits
+    if doubtful.any():
+        rows, excess = scores[doubtful], excess[doubtful]
         # Any entry may have lost half a unit, but a zero has gained nothing.
         moved = torch.where(excess > 0, (rows > 0).sum(1), rows.shape[1])
-        fits[doubtful] |= rounded & (excess.abs() <= moved * 0.5 / 10**decimals)
+        for decimals in _DECIMALS:
+            units = rows * 10**decimals
+            rounded = ((units - units.round()).abs() <= _OFF_DECIMAL).all(1)
+            fits[doubtful] |= rounded & (excess.abs() <= moved * 0.5 / 10**decimals)
     return fits & non_negative
 
 
-@dataclasses.dataclass(frozen=True)
-class Resemblance:
-    """How many rows, or scores that stand alone, look like probabilities. These add up."""
+class Resemblance(NamedTuple):
+    """How far some rows look like probabilities. A score that stands alone counts as a row."""
 
-    alike: int = 0
+    lone: bool = False
     rows: int = 0
-    lone_scores: int = 0
+    alike: int = 0  # rows that sum to 1, or lone scores from 0 to 1
+    scores: int = 0  # that are no masks
+    lowest: float = 0.0
+    highest: float = 0.0
 
-    def __add__(self, other: "Resemblance") -> "Resemblance":
+    @classmethod
+    def of(cls, scores: Tensor, lone: bool) -> "Resemblance":
+        live = masks_as_zeros(scores)
+        alike = in_range(scores) if lone else is_distribution(live)
+        count = int((scores > MASK_LEVEL).count_nonzero())
+        return cls(lone, alike.numel(), int(alike.sum()), count, *map(float, live.aminmax()))
+
+    def plus(self, other: "Resemblance") -> "Resemblance":
+        if self.rows and other.rows and self.lone != other.lone:
+            raise InputError(
+                "Every batch must have the same kind of rows: some have one score for each label, "
+                "and others a score for each class."
+            )
         return Resemblance(
-            self.alike + other.alike, self.rows + other.rows, self.lone_scores + other.lone_scores
+            self.lone or other.lone,
+            self.rows + other.rows,
+            self.alike + other.alike,
+            self.scores + other.scores,
+            min(self.lowest, other.lowest),
+            max(self.highest, other.highest),
         )
 
-    @property
-    def share(self) -> float:
-        return self.alike / max(self.rows + self.lone_scores, 1)
-
     def check(self, probabilities: bool | None) -> None:
-        """Refuses probabilities that nobody has called either that or logits."""
-        telling = self.rows or self.lone_scores >= _SCORES_TO_SUSPECT
-        if probabilities is None and self.share == 1 and telling:
-            rule = "row is non-negative and sums to 1" if self.rows else "score lies from 0 to 1"
-            raise WrongKindError(
-                f"Every {rule}, so these are probabilities: pass probabilities=True. If they "
-                "really are logits, pass probabilities=False."
+        """Refuses no rows at all, and possible probabilities that nobody has called either kind."""
+        if not self.rows:
+            raise InputError(
+                "There are no rows: none were given, or all are unlabelled or have weight 0."
+            )
+        # Rounding can take a probability under 0, but only by a small share of the largest.
+        from_0_to_1 = -self.lowest / OVERSHOOT <= self.highest <= 1 + OVERSHOOT
+        if probabilities is not None or not from_0_to_1:
+            return
+        if self.lone:
+            is_suspect = self.scores >= _SCORES_TO_SUSPECT
+        else:  # rows of zeros can only be logits
+            is_enough = self.scores >= _SCORES_TO_SUSPECT or self.alike == self.rows
+            is_suspect = is_enough and self.highest > 0
+        if is_suspect:
+            raise InputError(
+                "Every score lies from 0 to 1, which suggests that these are probabilities.",
+                "If they are, pass probabilities=True. For logits, pass probabilities=False.",
+                option="probabilities",
             )
 
 
-def check_probabilities(x: Tensor) -> None:
-    low, high = map(float, x.detach().aminmax())
-    if low < -OVERSHOOT or high > 1 + OVERSHOOT:
-        raise WrongKindError(
-            f"This calibrator was fitted on probabilities, and these scores run from {low:.4g} to "
-            f"{high:.4g}. If they are logits, take their softmax or sigmoid first."
+def check_served_probabilities(rows: Tensor) -> None:
+    """Refuses scores outside 0 to 1. A row with NaN or +inf is served as NaN, and is not judged."""
+    judged = rows[(rows < math.inf).all(-1)]
+    if not in_range(judged).all():
+        raise InputError(
+            "This calibrator was fitted on probabilities, and these scores run from "
+            f"{judged.min():.4g} to {judged.max():.4g}. If they are logits, take their softmax or "
+            "sigmoid first."
         )
 
 
-def check_logits(x: Tensor, dim: int | None, fitted_share: float) -> None:
+def check_served_logits(rows: Tensor, fitted_share: float) -> None:
     """Refuses a batch that real logits would all but never make.
 
     Args:
-        dim: The axis of classes, or None if each score stands alone.
+        rows: With classes last. A score that stands alone is a row of one.
         fitted_share: How much of what the calibrator was fitted on looked like probabilities.
     """
-    # Nearly every batch of logits is cleared by its first score, or by a glance at a few more.
-    if not (x.ndim and 0 <= x.as_strided((), ()).item() <= 1):
+    if not 0 <= rows.min() <= rows.max() <= 1 + OVERSHOOT:
         return
-    if (x if x.numel() <= _GLANCE else x[(0,) * (x.ndim - 1)][:_GLANCE]).min().item() < 0:
-        return
-    rows = x.detach().reshape(-1, 1) if dim is None else x.detach().movedim(dim, -1)
-    low, high = map(float, rows.aminmax())
-    if not 0 <= low <= high <= 1 + OVERSHOOT:
-        return
-    rows, chance, rule = rows.reshape(-1, rows.shape[-1]), 0.5, "score lies from 0 to 1"
-    if dim is not None:
-        rounding, rows = max(torch.finfo(x.dtype).eps, _SOFTMAX_ROUNDING), rows.cpu().double()
+    rounding = max(torch.finfo(rows.dtype).eps, SOFTMAX_ROUNDING)
+    width = rows.shape[-1]
+    rows = rows.reshape(-1, width).cpu().double()
+    chance = 0.5  # that one row of logits looks so
+    rule = "score lies from 0 to 1"
+    if width > 1:
         if not is_distribution(rows).all():
             return
         if (rows.sum(1) - 1).abs().amax() <= rounding:
             # The volume of all such rows, if logits are spread over a unit or more.
-            chance = 2 * rounding * math.exp(-math.lgamma(rows.shape[1]))
+            chance = 2 * rounding * math.exp(-math.lgamma(width))
         rule = "row is non-negative and sums to 1"
     # Repeats, as in a batch of padding, are no further evidence.
-    spread = rows[:: math.ceil(len(rows) / _ROWS_COMPARED)].float().cpu()
-    if max(chance, fitted_share) ** len(spread.unique(dim=0)) < _NEVER:
-        raise WrongKindError(
+    distinct = rows[:: math.ceil(len(rows) / _ROWS_COMPARED)].float().unique(dim=0)
+    if max(chance, fitted_share) ** len(distinct) < _NEVER:
+        raise InputError(
             f"This calibrator was fitted on logits, and every {rule}, so these are probabilities. "
             "Give it the logits, or fit with probabilities=True. If they really are logits, fit "
-            "with probabilities=False, or set the calibrator's lookalike_share to None."
+            "with probabilities=False, which turns this check off."
         )

@@ -10,6 +10,7 @@ import torch
 
 from order_calib.data.independence.examples import find_examples
 from order_calib.data.independence.folds import Folds
+from order_calib.data.names import checked_names
 from order_calib.fitting import methods, processes, reporting, sample
 from order_calib.fitting.bias import fit_bias, proportions
 from order_calib.fitting.options import Options
@@ -139,7 +140,9 @@ def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
         warning, can_improve = warning or _ONE_CLASS.format(int(seen)), False
     start = Start(temperature.slope)
     if options.default_maps:
-        start = adapted_start(temperature, choices, stand_in, bool(options.probabilities))
+        least_top: float | None = 0.0 if lone_scores else float(summary.top.min())
+        least_top = least_top if options.probabilities else None
+        start = adapted_start(temperature, choices, stand_in, least_top)
 
     # The method, shrunk toward its start
     facts = num_classes, lone_scores, 2.0**-doublings, temperature.slope
@@ -156,7 +159,9 @@ def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
         plain = fit_bias(view.forecast(view.scaled(1)), folds.weights, width)
     if can_improve:
         shown = bias if fitted.keeps_order else plain
-        notes += reporting.notes_on_bias(shown, options.class_names, fitted.keeps_order)
+        notes += reporting.notes_on_bias(
+            shown, checked_names(options.class_names, num_classes), fitted.keeps_order
+        )
     if temperature.is_flat and bias.beats_chance:
         warning = None
     notes = [warning, *notes] if warning else notes
@@ -171,6 +176,6 @@ def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
         options.class_names,
         reporting.write_report(method, blend, fitted.keeps_order, examples, notes),
         proportions(problem, bias, plain),
-        None if options.probabilities is False else rows.resemblance.share,
+        None if options.probabilities is False else rows.resemblance.alike / rows.resemblance.rows,
     )
     return calibrator.requires_grad_(False).eval(), warning

@@ -3,10 +3,9 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Sequence
 
+from order_calib.data.description import Description
 from order_calib.maps.baselines import MAX_MEMBERS
-from order_calib.maps.calibrator import checked_names
 from order_calib.nn.layers import Hidden, hidden_widths
 from order_calib.runtime import checks
 
@@ -32,14 +31,9 @@ _TAKEN_BY = {
 
 
 @dataclasses.dataclass(kw_only=True)
-class Options:
+class Options(Description):
     method: str
     keep_predictions: bool | None
-    multilabel: bool
-    dim: int
-    ignore_index: int | None
-    probabilities: bool | None
-    class_names: Sequence[str] | None
     max_rows: int | None
     seed: int
     head: int | None
@@ -51,6 +45,7 @@ class Options:
     progress: bool | None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         checks.check_choice("method", self.method, METHODS)
         checks.check_choice("protocol", self.protocol, (None, "paper"))
         if self.keep_predictions not in (None, True, False):
@@ -89,13 +84,17 @@ class Options:
         """Whether the fit returns `RankSlopes` or `Curves`, and none of the paper's maps."""
         return self.method in _TAKEN_BY["head"] and self.hidden is None and self.protocol is None
 
+    @property
+    def sees_level(self) -> bool:
+        """Whether the map may change if a number is added to all the logits of a row."""
+        return not (self.default_maps or self.method == "temperature")
+
     def keeps_whole_rows(self, num_classes: int) -> bool:
         if self.default_maps:
             return self.multilabel or (self.keep_predictions is False and num_classes > 2)
         return self.multilabel or self.method not in ("temperature", "diag")
 
     def check_width(self, num_classes: int) -> None:
-        checked_names(self.class_names, num_classes)
         if self.method in ("matrix", "dirichlet") and num_classes > MAX_SORTED:
             raise ValueError(
                 f"{self.method} takes at most {MAX_SORTED} classes, and there are {num_classes}. "

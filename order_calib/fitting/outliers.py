@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from order_calib.data.labelled import UNKNOWN
-from order_calib.fitting.summary import Summary, row_name
+from order_calib.data.names import UNKNOWN
+from order_calib.fitting.summary import Summary, place_name
 
 # Outliers are at most this share of the labels, and this many times deeper than any other label and
 # than a modest lead.
@@ -46,7 +46,8 @@ def without_outliers(summary: Summary) -> tuple[Summary, StandIn | None, list[st
     else:
         rest = summary[~far]
     places = summary.places[far].tolist()
-    names = ", ".join(row_name(place).lower().replace(":", "") for place in places[:_NAMED])
+    names = ", ".join(f"{place_name(*where)}row {row}" for *where, row in places[:_NAMED])
+    names = names.lower().replace(":", "")
     more = f" and {len(places) - _NAMED} more" if len(places) > _NAMED else ""
     note = (
         f"Left out {names}{more}, where the label's score is {nearest:.4g} or more under the top. "

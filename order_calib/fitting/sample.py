@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from order_calib.data.batches import from_trainer
-from order_calib.data.labelled import Batch, Chunk, check_columns, class_numbers
-from order_calib.data.resemblance import Resemblance
+from order_calib.data.errors import InputError, prefixing
+from order_calib.data.reader import Batch, Chunk
+from order_calib.data.resemblance import Resemblance, is_distribution, masks_as_zeros
 from order_calib.fitting import masks
 from order_calib.fitting.options import Options
 from order_calib.fitting.progress import with_progress
-from order_calib.fitting.summary import Summary, row_name
+from order_calib.fitting.summary import Summary, place_name
 from order_calib.reference.weak_order import MASK_LEVEL
 
 # The sample is cut back once it is this many times its size.
@@ -67,10 +68,12 @@ class Sample:
         self.shape, self.grouped_by = self.shape or shape, self.grouped_by or grouped_by
 
     def add(self, batch: Batch, chunk: Chunk, place: tuple[int, int], first_group: int) -> None:
-        self.resemblance += batch.resemblance(chunk)
-        if batch.dtype == torch.float16:  # its minimum is a mask at any level
+        self.resemblance = self.resemblance.plus(batch.resemblance(chunk))
+        if batch.probabilities and self.options.sees_level:
+            _refuse_short_rows(chunk)
+        if batch.scores.dtype == torch.float16:  # its minimum is a mask at any level
             chunk = chunk._replace(scores=torch.threshold(chunk.scores, MASK_LEVEL, -math.inf))
-        if not batch.probabilities and chunk.scores.amin() <= masks.LOW:
+        if chunk.scores.amin() <= masks.LOW:
             self._note_low_scores(chunk, place)
 
         strata = self._strata(chunk.labels.cpu())
@@ -132,17 +135,14 @@ class Sample:
         self.expect(other.shape, other.grouped_by)
         self.rows, self._parts = self.rows + other.rows, self._parts + other._parts
         self._totals += other._totals
-        self.resemblance += other.resemblance
+        self.resemblance = self.resemblance.plus(other.resemblance)
         self._low_scores.merge(other._low_scores)
         self._lowest_label = min(self._lowest_label, other._lowest_label)
 
     def finish(self) -> tuple[Summary, Shape, int, list[str]]:
         """The sample, its shape, the doublings of its mask level, and notes for the report."""
-        if self.shape is None or not self._parts:
-            raise ValueError(
-                "There are no rows to fit: none were given, or all are unlabelled or have weight 0."
-            )
         self.resemblance.check(self.options.probabilities)
+        assert self.shape is not None
         self._cut()
         summary, self._parts, notes = self._parts[0].joined(self._parts[1:]), [], []
         if len(summary) < self.rows:
@@ -155,11 +155,27 @@ class Sample:
         doublings = self._low_scores.mask_doublings(self.rows, float(summary.top.median()))
         level, (lowest, place) = MASK_LEVEL * 2.0**doublings, self._lowest_label
         if lowest <= level:
-            raise ValueError(
-                f"{row_name(place)} has its label on a masked logit (-inf, or {level:g} or less), "
-                "which no calibrator can give any probability. Leave the row out with ignore_index."
-            )
+            rank, batch, row = place
+            with prefixing(place_name(rank, batch)):
+                raise InputError(
+                    f"has its label on a masked logit (-inf, or {level:g} or less), which no "
+                    "calibrator can give any probability.",
+                    "Leave the row out with ignore_index.",
+                    row=row,
+                    option="ignore_index",
+                )
         return summary.with_masks(level), self.shape, doublings, notes
+
+
+def _refuse_short_rows(chunk: Chunk) -> None:
+    short = chunk.numbers[~is_distribution(masks_as_zeros(chunk.scores)).cpu()]
+    if len(short):
+        raise InputError(
+            "sums to less than 1, and this method sees a row's sum.",
+            'Use method="auto", which ignores it, or divide each row by its sum.',
+            row=int(short[0]),
+            option="method",
+        )
 
 
 def read(
@@ -176,25 +192,17 @@ def read(
             "and groups."
         )
     found, first_group = Sample(options, rank), rank * _NUMBERS_A_PROCESS
-    names = "dim", "ignore_index", "probabilities", "multilabel"
-    reading = {name: getattr(options, name) for name in names}
     for number, item in enumerate(with_progress(source, "Reading", options.progress, unit="batch")):
         if not isinstance(item, tuple | list) or not 2 <= len(item) <= 4:
             raise TypeError(
                 "Without labels, fit takes batches of (logits, labels), which may go on with "
                 f"sample_weight and groups, and batch {number} is a {type(item).__name__}."
             )
-        try:
-            check_columns(item[0], options.class_names)
-            batch = Batch(
-                item[0], class_numbers(item[1], options.class_names), *item[2:], **reading
-            )
+        with prefixing(place_name(0, number)):
+            batch = Batch(options, *item)
             shape = Shape(batch.num_classes, batch.binary, batch.grouped_by == "groups")
             found.expect(shape, batch.grouped_by)
             for chunk in batch.chunks():
                 found.add(batch, chunk, (rank, number), first_group)
-        except ValueError as error:
-            error.args = (f"Batch {number}: " * bool(number) + str(error),)
-            raise
-        found.device, first_group = batch.device, first_group + batch.shape[0]
+        found.device, first_group = batch.scores.device, first_group + batch.shape[0]
     return found

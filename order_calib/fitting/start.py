@@ -39,13 +39,14 @@ class Start(NamedTuple):
 
 
 def adapted_start(
-    temperature: Temperature, choices: Choices, stand_in: StandIn | None, probabilities: bool
+    temperature: Temperature, choices: Choices, stand_in: StandIn | None, least_top: float | None
 ) -> Start:
+    """For probabilities, `least_top` is the logarithm of the smallest that leads a row."""
     start = Start(temperature.slope)
     if stand_in:  # which then costs one nat more than a label at its reach
         start = Start(start.slope, stand_in.reach, min(1 / (stand_in.depth * start.slope), 1))
-    if probabilities:
-        start = _with_zeros_near(start, choices)
+    if least_top is not None:
+        start = _with_zeros_near(start, choices, least_top)
     if not temperature.can_improve or len(choices.counts) == 2:
         return start
     if start.leak < 1 or choices.depths.numel() > _MOST_SCORES:
@@ -54,13 +55,14 @@ def adapted_start(
     return _with_bend(start, choices, temperature)
 
 
-def _with_zeros_near(start: Start, choices: Choices) -> Start:
+def _with_zeros_near(start: Start, choices: Choices, least_top: float) -> Start:
     """An exact zero says that a probability is under those that the classifier can express, and not
     that it is 1e-38."""
-    # A depth is under the top, which is itself a little under 1.
-    zeros = choices.depths > _ZERO_DEPTH - math.log(float(choices.counts.sum())) - 1
+    # A depth is under the top, which is itself under 1.
+    least_top = min(least_top, -math.log(choices.counts.sum()))
+    zeros = choices.depths > _ZERO_DEPTH + least_top - 1
     reach = max(float(choices.depths.masked_fill(zeros, 0).max()), _ZERO_REACH[0])
-    if not zeros.any() or reach > _ZERO_REACH[1]:
+    if not choices.depths[zeros].isfinite().any() or reach > _ZERO_REACH[1]:
         return start
     # Labels on zeros may be few, so every row counts.
     tried: list[tuple[float, Start]] = []

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from order_calib.data.independence.traits import Traits
-from order_calib.data.labelled import UNKNOWN, Batch, Chunk
+from order_calib.data.names import UNKNOWN
+from order_calib.data.reader import Batch, Chunk
 from order_calib.fitting.options import Options
 from order_calib.ops.sort import sort
 
@@ -40,9 +41,9 @@ def multiplicities(ranks: Tensor, num_classes: int) -> Tensor:
     return functional.pad(edges, (0, 1), value=num_classes - 0.5).diff().float()
 
 
-def row_name(place: Sequence[int]) -> str:
-    rank, batch, row = place
-    return f"Rank {rank}: " * bool(rank) + f"Batch {batch}: " * bool(batch) + f"Row {row}"
+def place_name(rank: int, batch: int) -> str:
+    """What goes before "Row 7". The first rank and the first batch go without saying."""
+    return (f"Rank {rank}: " if rank else "") + (f"Batch {batch}: " if batch else "")
 
 
 class Choices(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.data.labelled import UNKNOWN
+from order_calib.data.names import UNKNOWN
 from order_calib.fitting.bias import Forecast, losses_and_pulls
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.summary import EXACT_RANKS

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.data import labelled
+from order_calib.data.arrays import as_tensor
+from order_calib.data.description import reads_rows
 from order_calib.maps.built import built
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.curves import straight
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.rank_slopes import tempering
-from order_calib.metrics import scoring
+from order_calib.maps.unlabelled import SAID_BY_THE_CALIBRATOR, read_and_serve
+from order_calib.nn.served import two_columns
 
 # A proportion of 0 is read as this, so that every result stays finite.
 _LEAST_PROPORTION = 1e-12
@@ -24,7 +26,14 @@ _PRIOR_ROWS = 0.5
 _MOST_STEPS, _TOLERANCE = 300, 1e-4
 
 
-def adapt(calibrator: Calibrator, proportions: Any = None, *, scores: Any = None) -> Calibrator:
+@reads_rows(**SAID_BY_THE_CALIBRATOR)
+def adapt(
+    calibrator: Calibrator,
+    proportions: Any = None,
+    *,
+    scores: Any = None,
+    probabilities: bool | None = None,
+) -> Calibrator:
     """A new calibrator, for rows whose classes are more or less common than those of the fit.
 
     It may change predictions. It assumes that the rows of each class look as they did in the fit.
@@ -36,6 +45,7 @@ def adapt(calibrator: Calibrator, proportions: Any = None, *, scores: Any = None
             a row, the share of positives will do. For many labels, each label's share of positives.
         scores: In place of `proportions`: unlabelled rows to estimate them from, as the calibrator
             takes them. The estimate is shrunk toward the fit's proportions by its uncertainty.
+        probabilities: False for `scores` that are logits, and look like probabilities.
 
     >>> import order_calib as oc
     >>> x = torch.tensor([[2.0, 0.0], [0.0, 2.0]]).repeat(10, 1)
@@ -56,7 +66,9 @@ def adapt(calibrator: Calibrator, proportions: Any = None, *, scores: Any = None
     fitted = counts / counts.sum(1, keepdim=True)
     if scores is None:
         return _adapted(calibrator, fitted, _given(calibrator, proportions), "as given")
-    forecasts = _probabilities(_adapted(calibrator, fitted, fitted, ""), scores)
+    _, served = read_and_serve(_adapted(calibrator, fitted, fitted, ""), scores, probabilities)
+    logits = served.scores.reshape(-1, served.scores.shape[-1]).cpu().float()
+    forecasts = (two_columns(logits, False) if served.lone_scores else logits[:, None]).softmax(2)
     source = f"as estimated from {len(forecasts)} rows"
     return _adapted(calibrator, fitted, _estimated(forecasts, counts), source)
 
@@ -91,7 +103,7 @@ def _given(calibrator: Calibrator, proportions: Any) -> Tensor:
     count = calibrator.num_classes
     if hasattr(proportions, "items"):  # a dict, or what pandas' value_counts returns
         proportions = _in_order(proportions, calibrator)
-    shares = labelled.as_tensor("proportions", proportions).detach().cpu().double()
+    shares = as_tensor("proportions", proportions).detach().cpu().double()
     of_positives = calibrator.multilabel or (calibrator.binary and shares.numel() == 1)
     if shares.ndim > 1 or shares.numel() != (1 if calibrator.binary and of_positives else count):
         raise ValueError(
@@ -121,20 +133,6 @@ def _in_order(by_name: Any, calibrator: Calibrator) -> list[Any]:
             f"proportions lacks {missing!r:.200}. Give 0 for a class that never occurs."
         )
     return [given[name] for name in names]
-
-
-def _probabilities(calibrator: Calibrator, scores: Any) -> Tensor:
-    """As (rows, choices, classes)."""
-    said = calibrator.probabilities or (False if calibrator.lookalike_share is None else None)
-    reading = calibrator.dim, calibrator.multilabel
-    # This refuses the rows that a fit would.
-    for _ in scoring.score_all(scoring.unlabelled(scores, *reading, said), said):
-        pass
-    with torch.no_grad():
-        p = calibrator.predict_proba(scores)
-    columns = 1 if calibrator.binary else calibrator.num_classes
-    p = (p.movedim(calibrator.dim, -1) if columns > 1 else p).reshape(-1, columns).cpu().float()
-    return torch.stack([1 - p, p], -1) if calibrator.binary or calibrator.multilabel else p[:, None]
 
 
 def _estimated(forecasts: Tensor, counts: Tensor) -> Tensor:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from order_calib.data import labelled, resemblance
+from order_calib.data import resemblance
+from order_calib.data.arrays import as_scores
+from order_calib.data.names import check_columns, checked_names
 from order_calib.maps.proportions import Proportions
 from order_calib.maps.report import Report
 from order_calib.nn.served import Map
@@ -34,10 +36,13 @@ class Calibrator(nn.Module):
         proportions: What `adapt` needs and sets, or None if an earlier release made the fit.
         lookalike_share: How much of the fitted scores looked like probabilities, or None if served
             scores are not checked for being of the wrong kind.
+        score_column: The column that the command fitted one score on, so that it finds it again.
     """
 
     # Reading a value makes a GPU wait, so there only the first batch is checked.
     _checked_on_a_device = False
+    # Once real logits have been served, the calibrator is wired rightly. This is never saved.
+    _has_served_logits = False
 
     def __init__(
         self,
@@ -53,16 +58,29 @@ class Calibrator(nn.Module):
         proportions: Proportions | None = None,
         lookalike_share: float | None = None,
         thresholds: Mapping[str, Any] | None = None,
+        score_column: str | None = None,
     ) -> None:
         super().__init__()
         checks.check_count("num_classes", num_classes, 1 if multilabel else 2, checks.MAX_CLASSES)
         checks.check_count("mask_doublings", mask_doublings, 0, MAX_DOUBLINGS)
-        self.map, self.num_classes, self.dim = map, num_classes, dim
-        self.binary, self.probabilities, self.multilabel = binary, probabilities, multilabel
-        self.mask_doublings, self.report = mask_doublings, report
+        self.map = map
+        self.num_classes = num_classes
+        self.dim = dim
+        self.binary = binary
+        self.probabilities = probabilities
+        self.multilabel = multilabel
+        self.mask_doublings = mask_doublings
         self.class_names = checked_names(class_names, num_classes)
-        self.proportions, self.lookalike_share = proportions, lookalike_share
+        self.report = report
+        self.proportions = proportions
+        self.lookalike_share = lookalike_share
         self.thresholds = dict(thresholds or {})
+        self.score_column = score_column
+
+    @property
+    def lone_scores(self) -> bool:
+        """Whether each score stands alone: one a row, or one for each label."""
+        return self.binary or self.multilabel
 
     @property
     def mask_level(self) -> float:
@@ -95,46 +113,61 @@ class Calibrator(nn.Module):
         if not torch_private.has_forward_hooks(self):
             return self._serve(logits, True)
         out = self(logits)
-        return out.sigmoid() if self.binary or self.multilabel else out.softmax(self.dim)
+        return out.sigmoid() if self.lone_scores else out.softmax(self.dim)
 
-    def _serve(self, logits: Any, as_probabilities: bool) -> Tensor:
-        if not isinstance(logits, Tensor):
-            labelled.check_columns(logits, self.class_names)
-        x, dim = labelled.as_scores(logits, self.multilabel), None
+    def _serve(self, x: Any, as_probabilities: bool) -> Tensor:
+        if not isinstance(x, Tensor):
+            check_columns(x, self.class_names)
+        x = as_scores(x, self.multilabel, self.num_classes)
         columns = 1 if self.binary else self.num_classes
+        dim = None
         if x.ndim > 1 or columns > 1:
             dim = checks.check_rows("logits", x, self.dim)
             checks.check_classes(x, dim, columns)
         else:
             checks.check_floats("logits", x)
-        if self.lookalike_share is not None and has_values(x):
-            self._check_kind(x, None if self.binary or self.multilabel else dim)
+        probabilities = self.probabilities
+        if self._looks_at(x):
+            if not probabilities:
+                self._check_logits(x)
+            elif not resemblance.all_in_range(x) and self._has_masks(x):
+                # The kernels know masks only among logits.
+                x = resemblance.logarithms(x.to(checks.result_type(x)))
+                probabilities = False
+            if not x.is_cpu:
+                self._checked_on_a_device = True
         fitted, proportions = torch_private.members(self, ("map", "proportions"))
         shift = proportions.shift if proportions is not None and proportions.adapted else None
-        reading = Reading(self.probabilities, self.mask_doublings, as_probabilities)
+        reading = Reading(probabilities, self.mask_doublings, as_probabilities)
         return fitted.serve(x, dim if columns > 1 else None, reading, shift)
 
-    def _check_kind(self, x: Tensor, dim: int | None) -> None:
-        if not x.is_cpu and (self._checked_on_a_device or torch_private.is_capturing(x)):
-            return
-        if self.probabilities:
-            resemblance.check_probabilities(x)
+    def _looks_at(self, x: Tensor) -> bool:
+        """Whether this call reads the values of its scores."""
+        if self._has_served_logits or not has_values(x):
+            return False
+        if x.is_cpu:
+            return self.probabilities or self.lookalike_share is not None
+        is_done = self.lookalike_share is None or self._checked_on_a_device
+        return not (is_done or torch_private.is_capturing(x))
+
+    def _rows(self, x: Tensor) -> Tensor:
+        """With classes last. A score that stands alone is a row of one."""
+        return x.detach()[..., None] if self.lone_scores else x.detach().movedim(self.dim, -1)
+
+    def _check_logits(self, x: Tensor) -> None:
+        live = resemblance.masks_as_zeros(x)
+        if (live.isfinite() & ~resemblance.in_range(live)).any():
+            self._has_served_logits = True
         else:
-            resemblance.check_logits(x, dim, self.lookalike_share or 0.0)
-        if not x.is_cpu:
-            self._checked_on_a_device = True
+            resemblance.check_served_logits(self._rows(x), self.lookalike_share or 0.0)
+
+    def _has_masks(self, x: Tensor) -> bool:
+        """For probabilities that are not all from 0 to 1. It refuses any other cause of that."""
+        has_masks = x.is_cpu and not self.lone_scores and bool((x <= MASK_LEVEL).any())
+        if self.lookalike_share is not None:
+            rows = self._rows(resemblance.masks_as_zeros(x) if has_masks else x)
+            resemblance.check_served_probabilities(rows)
+        return has_masks
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, dim={self.dim}, probabilities={self.probabilities}"
-
-
-def checked_names(names: Sequence[Any] | None, num_classes: int) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    texts = tuple(map(str, names))
-    if isinstance(names, str) or len(texts) != num_classes or len(set(texts)) < num_classes:
-        raise ValueError(
-            f"class_names needs {num_classes} different names, one for each class, and it is "
-            f"{names!r:.200}."
-        )
-    return texts

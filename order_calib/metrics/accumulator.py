@@ -1,14 +1,15 @@
-import copy
+import functools
 from typing import Any
 
 from torch import Tensor, distributed
 
-from order_calib.data.labelled import Batch
+from order_calib.data.description import Description, reads_rows
+from order_calib.data.reader import Batch
 from order_calib.data.resemblance import Resemblance
 from order_calib.metrics import scoring
-from order_calib.metrics.bins import Bins, add_up, equal_width
+from order_calib.metrics.bins import BINS, Bins, add_up, equal_width
 
-_MEANS = ("nll", "brier", "accuracy")
+NO_INTERVAL = "Groups change only a figure's interval. For intervals, use metrics.compare."
 
 
 class Accumulator:
@@ -17,55 +18,37 @@ class Accumulator:
     Args:
         bins: The number of equal-width bins.
         classwise: Whether to keep bins for every class, as `classwise_ece` needs.
-        dim: The axis of classes.
-        ignore_index: Rows with this label are left out.
-        probabilities: True for probabilities, and False for logits. None means logits, but no
-            metric is given while all the rows so far look like probabilities.
-        multilabel: Whether each score has a label of its own, 0 or 1.
+
+    The other keywords say how to read the rows, as in `fit`. Whether the scores could be
+    probabilities is judged on all the rows so far, when a metric is asked for.
 
     >>> totals = Accumulator(probabilities=True)
     >>> totals.update([[0.95, 0.05, 0]], [0]).update([[1, 0, 0]], [1]).ece()
     0.475
     """
 
-    def __init__(
-        self,
-        *,
-        bins: int = 15,
-        classwise: bool = False,
-        dim: int = -1,
-        ignore_index: int | None = -100,
-        probabilities: bool | None = None,
-        multilabel: bool = False,
-    ) -> None:
-        self.bins, self.classwise, self._edges = bins, classwise, equal_width(bins)
-        self._reading: dict[str, Any] = {
-            "dim": dim,
-            "ignore_index": ignore_index,
-            "probabilities": probabilities,
-            "multilabel": multilabel,
-        }
+    @reads_rows(groups=NO_INTERVAL, sample_weight="Give each batch's weights to update.")
+    def __init__(self, *, bins: int = BINS, classwise: bool = False, **description: Any) -> None:
+        self.bins = bins
+        self.classwise = classwise
+        self._edges = equal_width(bins)
+        self._description = Description(**description)
         self._sums: dict[str, Tensor] = {}
         self._resemblance = Resemblance()
 
     def update(self, logits: Any, labels: Any, sample_weight: Any = None) -> "Accumulator":
         """Adds a batch. One that is refused adds nothing."""
-        batch, resemblance = (
-            Batch(logits, labels, sample_weight, **self._reading),
-            self._resemblance,
-        )
-        curve = "positive class" if scoring.by_positive_class(batch) else "top label"
-        total: dict[str, Tensor] = {}
+        batch = Batch(self._description, logits, labels, sample_weight)
+        total, resemblance = self._sums, self._resemblance
         for chunk in batch.chunks():
-            if self._reading["probabilities"] is None:
-                resemblance += batch.resemblance(chunk)
-            rows = scoring.score(batch, chunk)
-            sums = {name: (getattr(rows, name) * rows.claims.weight).sum() for name in _MEANS}
-            sums[curve] = add_up(rows.claims.pooled(), self._edges)[:, 0]
+            rows, classes = scoring.score(batch, chunk)
+            sums = {name: terms.sum() for name, terms in rows.weighted().items()}
+            sums["bins"] = add_up(rows.claims.pooled(), self._edges)[:, 0]
             if self.classwise:
-                sums["classes"] = add_up(rows.classes, self._edges)
+                sums["classes"] = add_up(classes, self._edges)
             total = _add(total, sums)
-        self._sums, self._resemblance = _add(self._sums, total), resemblance
+            resemblance = resemblance.plus(batch.resemblance(chunk))
+        self._sums, self._resemblance = total, resemblance
         return self
 
     def merge(self, other: "Accumulator") -> "Accumulator":
@@ -75,29 +58,23 @@ class Accumulator:
                 "Only accumulators with the same bins and classwise can be merged: these have "
                 f"{self.bins, self.classwise} and {other.bins, other.classwise}."
             )
-        self._sums = _add(self._sums, other._sums)
-        self._resemblance += other._resemblance
+        resemblance = self._resemblance.plus(other._resemblance)
+        self._sums, self._resemblance = _add(self._sums, other._sums), resemblance
         return self
 
     def gathered(self, group: Any = None) -> "Accumulator":
         """A new accumulator over the rows of every process in `group`, which must all call this."""
         parts: list[Any] = [None] * distributed.get_world_size(group)
         distributed.all_gather_object(parts, self, group)
-        total = copy.copy(parts[0])
-        for part in parts[1:]:
-            total.merge(part)
-        return total
+        return functools.reduce(Accumulator.merge, parts)
 
     def _judged(self) -> dict[str, Tensor]:
-        if not self._sums:
-            raise ValueError(scoring.NO_ROWS)
-        self._resemblance.check(None)
+        self._resemblance.check(self._description.probabilities)
         return self._sums
 
     def top_label_bins(self) -> Bins:
         """The bins of `ece`, which for one score a row are those of the positive class."""
-        sums = self._judged()
-        return Bins(*sums["top label" if "top label" in sums else "positive class"])
+        return Bins(*self._judged()["bins"])
 
     def _mean(self, name: str) -> float:
         return float(self._judged()[name] / self.top_label_bins().weight.sum())
@@ -123,11 +100,6 @@ class Accumulator:
 def _add(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     if not ours or not theirs:
         return ours or theirs
-    if ours.keys() != theirs.keys():
-        raise ValueError(
-            "Every batch must have the same kind of rows: some have one score for each label, and "
-            "others a score for each class."
-        )
     if "classes" in ours and ours["classes"].shape != theirs["classes"].shape:
         raise ValueError(
             f"Every batch must have the same classes: there were {ours['classes'].shape[1]}, and "

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from order_calib.data.arrays import selected
 from order_calib.data.independence.examples import Examples
 from order_calib.metrics.scoring import Claims
 from order_calib.runtime import checks
 
+BINS = 15
 MAX_BINS = 10_000
 
 
@@ -24,12 +26,13 @@ class Bins(NamedTuple):
         """The mean gap of each event that has any weight."""
         return self._over_weight((self.confidence - self.correct).abs().sum(-1))
 
-    def debiased_square_errors(self) -> Tensor:
-        """Kumar, Liang and Ma (2019): each bin's square, less the variance of its outcome."""
+    def debiased_error(self) -> float:
+        """Kumar, Liang and Ma (2019): from each bin's square, less the variance of its outcome."""
         size = self.weight.clamp(min=2)
         share = self.correct / size
         square = (self.confidence / size - share) ** 2 - share * (1 - share) / (size - 1)
-        return self._over_weight(((self.weight >= 2) * self.weight * square).sum(1).clamp(min=0))
+        sums = ((self.weight >= 2) * self.weight * square).sum(1).clamp(min=0)
+        return float(self._over_weight(sums).mean().sqrt())
 
     def _over_weight(self, sums: Tensor) -> Tensor:
         weight = self.weight.sum(-1)
@@ -47,7 +50,8 @@ def equal_mass(claims: Claims, bins: int) -> Tensor:
     checks.check_count("bins", bins, 1, MAX_BINS)
     known = claims.weight > 0
     ordered = claims.probability.where(known, math.inf).sort(0).values.T
-    counts, steps = known.sum(0)[:, None], torch.arange(1, bins, device="cpu")
+    counts = known.sum(0)[:, None]
+    steps = torch.arange(1, bins, device="cpu")
     # The first bins take the rows that are left over.
     ends = steps * (counts // bins) + steps.minimum(counts % bins)
     return ordered.gather(1, (ends - 1).clamp(min=0))
@@ -81,7 +85,7 @@ class Curve(NamedTuple):
         """Pools all events."""
         known = claims.weight.flatten() > 0
         numbers = examples.numbers[:, None].expand_as(claims.weight).flatten()[known]
-        claims = Claims._make(t[known] for t in claims.pooled())
+        claims = selected(claims.pooled(), known)
         place, bin_of = places(claims, edges)[0].unique(return_inverse=True)
         probability, happened, weight = (t[:, 0].double() for t in claims)
         total = bin_of.bincount(weight)
@@ -103,7 +107,8 @@ class Curve(NamedTuple):
 
     def error_by_chance(self) -> tuple[float, float]:
         """The mean and standard deviation of the ECE, if every claim were exactly right."""
-        n, p = self.size.clamp(min=1), self.claimed.clamp(0, 1)
+        n = self.size.clamp(min=1)
+        p = self.claimed.clamp(0, 1)
         # De Moivre's mean absolute deviation of a binomial, which also holds for a bin of one row.
         k = (n * p).floor() + 1
         ways = (n + 1).lgamma() - k.lgamma() - (n - k + 1).lgamma()

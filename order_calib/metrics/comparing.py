@@ -1,6 +1,5 @@
 """Several outputs scored on the same rows, with the uncertainty of each figure."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,17 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from order_calib.data.arrays import joined
+from order_calib.data.description import reads_rows
 from order_calib.data.independence.examples import examples_of
 from order_calib.data.independence.student import Z
-from order_calib.data.labelled import Batch
+from order_calib.data.reader import Batch
 from order_calib.metrics import scoring
-from order_calib.metrics.bins import Bins, Curve, add_up, equal_width, places
+from order_calib.metrics.bins import BINS, Bins, Curve, add_up, equal_width, places
 from order_calib.metrics.comparison import Comparison
 from order_calib.metrics.intervals import Estimate, Resampler
 from order_calib.metrics.scoring import Claims, Probabilities
 
 MAX_SEGMENTS = 1000
-_HIGHEST = {"nll": math.inf, "brier": 2.0}
+# The metrics whose terms are skewed, with the highest value that each can have.
+_SKEWED = {"nll": math.inf, "brier": 2.0}
 
 
 class _Rows(NamedTuple):
@@ -29,6 +31,7 @@ class _Rows(NamedTuple):
     predictions: Tensor
 
 
+@reads_rows()
 def compare(
     outputs: Mapping[str, Any],
     labels: Any,
@@ -37,11 +40,9 @@ def compare(
     groups: Any = None,
     sample_weight: Any = None,
     probabilities: Probabilities = None,
-    multilabel: bool = False,
-    dim: int = -1,
-    ignore_index: int | None = -100,
-    bins: int = 15,
+    bins: int = BINS,
     seed: int = 0,
+    **description: Any,
 ) -> Comparison:
     """Scores named outputs on the same rows, and each against the first, with 95 % intervals.
 
@@ -50,8 +51,10 @@ def compare(
         labels: One class number a row, or with `multilabel`, a 0 or 1 for each score.
         by: A name for each row's segment, such as its region. Each is also compared on its own.
         groups: Each row's independent example, as for `fit`.
-        probabilities: As in `Accumulator`, for all the outputs, or in a dict by name.
+        probabilities: As in `fit`, for all the outputs, or in a dict by name.
         seed: Decides the resampling.
+
+    The other keywords say how to read the rows, as in `fit`.
 
     >>> x, y = torch.tensor([[4.0, 0.0]] * 10), torch.tensor([0] * 8 + [1] * 2)
     >>> result = compare({"raw": x, "cooled": x / 3}, y)
@@ -59,54 +62,48 @@ def compare(
     (-0.318, 0)
     """
     edges = equal_width(bins)
-    reading = {"dim": dim, "ignore_index": ignore_index, "multilabel": multilabel}
-    batches = scoring.named_batches(
-        outputs, probabilities, labels, sample_weight, groups, **reading
+    batches = scoring.read_outputs(
+        outputs, probabilities, labels, sample_weight, groups, **description
     )
-    segments = {} if by is None else next(iter(batches.values()))[0].segments(by)
+    segments = {} if by is None else next(iter(batches.values())).segments(by)
     if len(segments) > MAX_SEGMENTS:
         raise ValueError(
             f"by may name up to {MAX_SEGMENTS} segments, and it names {len(segments)}. Join the "
             "small ones. For rows that are not independent, use groups."
         )
     whole = _compared(batches, edges, seed)
-    parts = {
-        segment: {name: (batch.only(rows), False) for name, (batch, _) in batches.items()}
-        for segment, rows in segments.items()
-    }
-    return dataclasses.replace(
-        whole, segments={segment: _compared(part, edges, seed) for segment, part in parts.items()}
-    )
+    for segment, rows in segments.items():
+        parts = {name: batch.only(rows) for name, batch in batches.items()}
+        whole.segments[segment] = _compared(parts, edges, seed)
+    return whole
 
 
-def _compared(
-    batches: Mapping[str, tuple[Batch, bool | None]], edges: Tensor, seed: int
-) -> Comparison:
-    scored = {}
-    for name, (batch, said) in batches.items():
-        with scoring.naming(name, len(batches)):
-            scored[name] = _rows(batch, said, edges)
+def _compared(batches: Mapping[str, Batch], edges: Tensor, seed: int) -> Comparison:
+    scored = {name: _rows(batch, edges) for name, batch in batches.items()}
     baseline, *others = scored
-    first, examples = scored[baseline], examples_of(batches[baseline][0])
+    first = scored[baseline]
+    examples = examples_of(batches[baseline])
     resampler = Resampler(examples, first.claims.weight.sum(1), seed)
 
-    metrics, differences, changed, draws = {}, {}, {}, {}
+    metrics, eces = {}, {}  # the second has an ECE for each draw
     for name, rows in scored.items():
         curve = Curve.of(rows.claims, examples, edges)
         mean, deviation = curve.error_by_chance()
         by_chance = Estimate(mean, mean - Z * deviation, mean + Z * deviation)
-        draws[name] = resampler.absolute_sums(_gaps(rows.claims), places(rows.claims, edges).T)
+        eces[name] = resampler.absolute_sums(_gaps(rows.claims), places(rows.claims, edges).T)
         metrics[name] = {m: _estimate(resampler, m, terms) for m, terms in rows.terms.items()} | {
-            "ece": resampler.around(curve.error(), float(draws[name].std())).clipped(0, 1),
+            "ece": resampler.around(curve.error(), float(eces[name].std())).clipped(0, 1),
             "ece_if_calibrated": by_chance.clipped(0, 1),
         }
+
+    differences, changed = {}, {}
     for name in others:
         ours, theirs = metrics[name], metrics[baseline]
-        found = {
-            m: (resampler.studentised if m in _HIGHEST else resampler.symmetric)(t - first.terms[m])
-            for m, t in scored[name].terms.items()
-        }
-        error = float((draws[name] - draws[baseline]).std())
+        found = {}
+        for metric, terms in scored[name].terms.items():
+            interval = resampler.studentised if metric in _SKEWED else resampler.symmetric
+            found[metric] = interval(terms - first.terms[metric])
+        error = float((eces[name] - eces[baseline]).std())
         found["ece"] = resampler.around(ours["ece"].value - theirs["ece"].value, error)
         # A difference reaches no further than the two intervals allow.
         differences[name] = {
@@ -119,39 +116,32 @@ def _compared(
 
 
 def _estimate(resampler: Resampler, metric: str, terms: Tensor) -> Estimate:
-    if metric in _HIGHEST:
-        return resampler.studentised(terms, positive=True).clipped(0, _HIGHEST[metric])
+    if metric in _SKEWED:
+        return resampler.studentised(terms, positive=True).clipped(0, _SKEWED[metric])
     if metric == "accuracy":
         return resampler.share(terms)
     return resampler.symmetric(terms).clipped(0, 1)
 
 
-def _rows(batch: Batch, said: bool | None, edges: Tensor) -> _Rows:
-    parts: dict[str, list[Tensor]] = {"accuracy": [], "nll": [], "brier": []}
-    claims, predictions, scores, class_sums = [], [], [], torch.zeros((), device="cpu")
-    for chunk, rows in scoring.score_all(batch, said):
-        for name, found in parts.items():
-            found.append((getattr(rows, name) * rows.claims.weight).sum(1))
-        claims.append(rows.claims)
-        predictions.append(rows.prediction)
-        class_sums = class_sums + add_up(rows.classes, edges)
-        if batch.binary:
-            scores.append(chunk.scores[:, 1].cpu())
-    terms, whole = {name: torch.cat(found) for name, found in parts.items()}, scoring.joined(claims)
+def _rows(batch: Batch, edges: Tensor) -> _Rows:
+    parts, class_sums = [], torch.zeros((), device="cpu")
+    for chunk in batch.chunks():
+        part, by_class = scoring.score(batch, chunk)
+        parts.append(part)
+        class_sums = class_sums + add_up(by_class, edges)
+    rows = joined(parts)
+    terms = rows.weighted()
 
     # Resampling every class's bins would take their memory for each lot, so their signs are fixed.
-    classes = Bins(*class_sums)
-    weights = classes.weight.sum(1)
-    scales = (whole.weight.sum() / weights / (weights > 0).sum()).where(weights > 0, 0)
-    terms["classwise_ece"] = torch.cat(
-        [
-            _signed_gaps(scoring.score(batch, c).classes, classes, edges) @ scales
-            for c in batch.chunks()
-        ]
-    )
+    bins = Bins(*class_sums)
+    weights = bins.weight.sum(1)
+    scales = (rows.claims.weight.sum() / weights / (weights > 0).sum()).where(weights > 0, 0)
+    gaps = (_signed_gaps(scoring.score(batch, c)[1], bins, edges) for c in batch.chunks())
+    terms["classwise_ece"] = torch.cat([by_class @ scales for by_class in gaps])
     if batch.binary:
-        terms["auroc"] = _auroc(torch.cat(scores), whole.happened[:, 0], whole.weight[:, 0])
-    return _Rows(terms, whole, torch.cat(predictions))
+        scores = torch.cat([chunk.scores[:, 1].cpu() for chunk in batch.chunks()])
+        terms["auroc"] = _auroc(scores, rows.claims.happened[:, 0], rows.claims.weight[:, 0])
+    return _Rows(terms, rows.claims, rows.prediction)
 
 
 def _signed_gaps(claims: Claims, bins: Bins, edges: Tensor) -> Tensor:

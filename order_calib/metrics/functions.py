@@ -1,78 +1,81 @@
-"""One number each, from `(logits, labels)`. The keywords are those of `Accumulator`."""
+"""One number each, from `(logits, labels)`. The keywords for reading rows are those of `fit`."""
 
 from typing import Any
 
-from order_calib.data.labelled import Batch
+from order_calib.data.arrays import joined
+from order_calib.data.description import Description, reads_rows
+from order_calib.data.reader import Batch
 from order_calib.metrics import scoring
-from order_calib.metrics.accumulator import Accumulator
-from order_calib.metrics.bins import Bins, add_up, equal_mass
+from order_calib.metrics.accumulator import NO_INTERVAL, Accumulator
+from order_calib.metrics.bins import BINS, Bins, add_up, equal_mass
+
+_summed = reads_rows(groups=NO_INTERVAL)
+_counted = reads_rows(
+    groups=NO_INTERVAL, sample_weight="Bins of equal mass count rows. For weights, use ece."
+)
 
 
-def accuracy(logits: Any, labels: Any, *, sample_weight: Any = None, **options: Any) -> float:
+@_summed
+def accuracy(logits: Any, labels: Any, *, sample_weight: Any = None, **description: Any) -> float:
     """The share of rows whose first largest score is the label's."""
-    return Accumulator(**options).update(logits, labels, sample_weight).accuracy()
+    return Accumulator(**description).update(logits, labels, sample_weight).accuracy()
 
 
-def nll(logits: Any, labels: Any, *, sample_weight: Any = None, **options: Any) -> float:
+@_summed
+def nll(logits: Any, labels: Any, *, sample_weight: Any = None, **description: Any) -> float:
     """The mean negative log-probability of the label, unclipped."""
-    return Accumulator(**options).update(logits, labels, sample_weight).nll()
+    return Accumulator(**description).update(logits, labels, sample_weight).nll()
 
 
-def brier(logits: Any, labels: Any, *, sample_weight: Any = None, **options: Any) -> float:
+@_summed
+def brier(logits: Any, labels: Any, *, sample_weight: Any = None, **description: Any) -> float:
     """The mean squared distance to the one-hot label, summed over classes."""
-    return Accumulator(**options).update(logits, labels, sample_weight).brier()
+    return Accumulator(**description).update(logits, labels, sample_weight).brier()
 
 
-def ece(logits: Any, labels: Any, *, sample_weight: Any = None, **options: Any) -> float:
+@_summed
+def ece(
+    logits: Any, labels: Any, *, bins: int = BINS, sample_weight: Any = None, **description: Any
+) -> float:
     """The mean gap between confidence and accuracy, over `bins` bins of equal width.
 
     For one score a row, and multi-label rows, it is the gap between the probability of a positive
     and the share of positives.
     """
-    return Accumulator(**options).update(logits, labels, sample_weight).ece()
+    return Accumulator(bins=bins, **description).update(logits, labels, sample_weight).ece()
 
 
-def classwise_ece(logits: Any, labels: Any, *, sample_weight: Any = None, **options: Any) -> float:
-    """The same gap for each class's probability, averaged over classes."""
-    totals = Accumulator(classwise=True, **options)
+@_summed
+def classwise_ece(
+    logits: Any, labels: Any, *, bins: int = BINS, sample_weight: Any = None, **description: Any
+) -> float:
+    """The gap of `ece` for each class's probability, averaged over classes."""
+    totals = Accumulator(bins=bins, classwise=True, **description)
     return totals.update(logits, labels, sample_weight).classwise_ece()
 
 
-def adaptive_ece(logits: Any, labels: Any, **options: Any) -> float:
+@_counted
+def adaptive_ece(logits: Any, labels: Any, *, bins: int = BINS, **description: Any) -> float:
     """ECE over `bins` bins of equal mass."""
-    return float(_equal_mass_bins(logits, labels, False, **options).errors())
+    return float(_equal_mass_bins(logits, labels, bins, description).errors())
 
 
-def debiased_ece(logits: Any, labels: Any, **options: Any) -> float:
+@_counted
+def debiased_ece(logits: Any, labels: Any, *, bins: int = BINS, **description: Any) -> float:
     """The debiased L2 form of ECE's gap, over bins of equal mass."""
-    return float(_equal_mass_bins(logits, labels, False, **options).debiased_square_errors().sqrt())
+    return _equal_mass_bins(logits, labels, bins, description).debiased_error()
 
 
-def marginal_error(logits: Any, labels: Any, **options: Any) -> float:
+@_counted
+def marginal_error(logits: Any, labels: Any, *, bins: int = BINS, **description: Any) -> float:
     """The debiased L2 gap for each class's probability, as a root mean square over classes."""
-    squares = _equal_mass_bins(logits, labels, True, **options).debiased_square_errors()
-    return float(squares.mean().sqrt())
+    return _equal_mass_bins(logits, labels, bins, description, classwise=True).debiased_error()
 
 
 def _equal_mass_bins(
-    logits: Any,
-    labels: Any,
-    every_class: bool,
-    *,
-    bins: int = 15,
-    dim: int = -1,
-    ignore_index: int | None = -100,
-    probabilities: bool | None = None,
-    multilabel: bool = False,
+    logits: Any, labels: Any, bins: int, description: Any, classwise: bool = False
 ) -> Bins:
-    batch = Batch(
-        logits,
-        labels,
-        dim=dim,
-        ignore_index=ignore_index,
-        probabilities=probabilities,
-        multilabel=multilabel,
-    )
-    scored = (rows for _, rows in scoring.score_all(batch, probabilities))
-    claims = scoring.joined([r.classes if every_class else r.claims.pooled() for r in scored])
+    batch = Batch(Description(**description), logits, labels)
+    scored = (scoring.score(batch, chunk) for chunk in batch.judged_chunks())
+    claims = joined([classes if classwise else rows.claims.pooled() for rows, classes in scored])
     return Bins(*add_up(claims, equal_mass(claims, bins)))

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from order_calib.data import labelled
+from order_calib.data.arrays import as_tensor
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.report import Report
 from order_calib.storage.architecture import KEYWORDS, describe, rebuild
@@ -99,7 +99,7 @@ def from_bytes(data: bytes, source: object) -> Any:
             module.report = Report.from_json(metadata["report"])
         for name, value in json.loads(metadata.get("thresholds", "{}")).items():
             by_class = isinstance(value, list)
-            module.thresholds[name] = labelled.as_tensor(name, value) if by_class else value
+            module.thresholds[name] = as_tensor(name, value) if by_class else value
     except Exception as error:  # a constructor may raise any kind for keywords that are wrong
         raise ValueError(f"{source} is damaged. {_one_line(error)}") from None
     return module.requires_grad_(False).eval()
@@ -109,7 +109,7 @@ def checked_thresholds(calibrator: Calibrator) -> dict[str, Tensor]:
     """Its thresholds in float64. The user fills them, so they are checked when they are written."""
     checked = {}
     for name, value in calibrator.thresholds.items():
-        numbers = labelled.as_tensor(f"thresholds[{name!r}]", value).double()
+        numbers = as_tensor(f"thresholds[{name!r}]", value).double()
         has_shape = numbers.shape in [(), (calibrator.num_classes,)]
         if not (isinstance(name, str) and has_shape) or numbers.isnan().any():
             raise ValueError(

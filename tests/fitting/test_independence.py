@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import order_calib as oc
+from order_calib.data.description import Description
 from order_calib.data.independence.examples import examples_of
-from order_calib.data.labelled import Batch
+from order_calib.data.reader import Batch
 from tests.samples import assert_same_bits, miscalibrated, real_logits
 
 
@@ -15,9 +16,7 @@ def calibrated(rows, width=10):
 
 
 def found(x, labels, groups=None):
-    return examples_of(
-        Batch(x, labels, None, groups, dim=-1, ignore_index=-100, probabilities=False)
-    )
+    return examples_of(Batch(Description(), x, labels, None, groups))
 
 
 def copied(order, noise):

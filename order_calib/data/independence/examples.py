@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from order_calib.data.independence.traits import Traits
-from order_calib.data.labelled import Batch
+from order_calib.data.reader import Batch
 
 # A first axis with fewer entries would leave too little to deal into folds, or to resample.
 FEWEST_EXAMPLES = 10
@@ -69,7 +69,7 @@ def find_examples(traits: Traits, grouped_by: str | None) -> Examples:
     names, groups = traits.group.unique(return_inverse=True)
     if grouped_by and (grouped_by == "groups" or len(names) >= FEWEST_EXAMPLES):
         joined_by = (grouped_by,) if len(names) < len(rows) else ()
-        return Examples(groups, 1.0, joined_by, worth / _effect(errors, groups, "").size, equal)
+        return Examples(groups, 1.0, joined_by, worth / design_effect(errors, groups), equal)
 
     # Rows that were only sorted, by prediction or by label, are alike in one of these two alone.
     by_label = traits.surprises(traits.label) * weights
@@ -97,6 +97,11 @@ def _effect(errors: Tensor, lots: Tensor, cause: str) -> _Effect:
         return _NONE
     size = 1 + excess - (_NOISE * error) ** 2 / excess
     return _Effect(1 + (size - 1) / (1 + error) ** _DOUBT, size, cause)
+
+
+def design_effect(errors: Tensor, lots: Tensor) -> float:
+    """How many of these rows tell as much as an independent one."""
+    return _effect(errors, lots, "").size
 
 
 def examples_of(batch: Batch) -> Examples:

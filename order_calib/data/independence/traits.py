@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.data.labelled import Batch, Chunk
+from order_calib.data.reader import Batch, Chunk
 
 # Rows are compared with those of like confidence, in cells of this many times their count's root.
 _CELL = 2
