@@ -5,7 +5,8 @@ import torch
 from scipy import stats
 
 import order_calib as oc
-from order_calib.thresholds import _chances_of_so_few, for_coverage, for_error
+from order_calib.thresholds import SERVING_ERROR, _chances_of_so_few, for_coverage, for_error
+from tests.samples import real_logits
 
 
 def calibrated(rows, width=5, ties=False):
@@ -19,8 +20,9 @@ def test_coverage_takes_the_conformal_rank(rows, rank):
     x, labels = calibrated(rows)
     p = x.softmax(1)[range(rows), labels]
     threshold = for_coverage(x, labels, 0.9)
-    assert type(threshold) is float and threshold == pytest.approx(float(p.kthvalue(rank).values))
-    assert (p >= threshold).sum() == rows - rank + 1
+    assert type(threshold) is float
+    assert threshold == pytest.approx(float(p.kthvalue(rank).values), rel=1.01 * SERVING_ERROR)
+    assert threshold < p.kthvalue(rank).values
 
 
 @pytest.mark.parametrize("ties", [False, True])
@@ -98,3 +100,104 @@ def test_a_rate_lies_between_0_and_1(share):
             oc.thresholds.for_error(x, labels, **{name: share})
     with pytest.raises(ValueError, match="coverage must lie between"):
         oc.thresholds.for_coverage(x, labels, share)
+
+
+def images(count, pixels=100, noise=0.05):
+    """Pixels that share their image's label, and nearly its logits."""
+    x, labels = calibrated(count)
+    return x[:, None] + noise * torch.randn(count, pixels, 5), labels[:, None].expand(-1, pixels)
+
+
+@pytest.mark.filterwarnings("ignore:These")
+@pytest.mark.parametrize("error", [0.1, 0.25])
+def test_alike_pixels_keep_the_promise(error):
+    p, broken = calibrated(100_000)[0].softmax(1).amax(1), 0
+    for _ in range(200):
+        answered = p >= for_error(*images(50), error)
+        broken += bool(answered.any() and 1 - p[answered].mean() > error)
+    assert broken <= 0.14 * 200
+
+
+def test_many_images_still_answer_most_rows():
+    p = calibrated(100_000)[0].softmax(1).amax(1)
+    assert (p >= for_error(*images(400), 0.25)).double().mean() > 0.5
+
+
+@pytest.mark.parametrize("threshold", [for_coverage, lambda *a, **k: for_error(*a, 0.25, **k)])
+def test_groups_of_copies_count_as_their_originals(threshold):
+    x, labels = calibrated(1000)
+    rows = torch.randperm(20_000) % 1000
+    expected = threshold(x, labels)
+    assert threshold(x[rows], labels[rows], groups=rows) == pytest.approx(expected, abs=0.02)
+    # Groups whose rows are independent cost nothing.
+    assert threshold(x, labels, groups=torch.arange(1000) // 10) == expected
+
+
+def test_groups_with_no_variance_count_as_one_row_each():
+    x = 3 * torch.randn(45, 100, 5)
+    assert for_error(x, x.argmax(2), 0.05) < 1
+    with pytest.warns(UserWarning, match="4400 rows, which count as 44 independent ones"):
+        assert for_error(x[:44], x[:44].argmax(2), 0.05) == math.inf
+
+
+def test_alike_pixels_are_covered_on_average():
+    x, labels = calibrated(50_000)
+    p = x.softmax(1)[range(len(x)), labels]
+    met = [(p >= for_coverage(*images(15, 20, 0.0), 0.8)).double().mean() for _ in range(300)]
+    assert 0.78 < torch.stack(met).mean() < 0.86
+
+
+def test_the_warning_names_the_cause():
+    x, labels = calibrated(5000)
+    with pytest.warns(UserWarning, match="wrong too often") as caught:
+        assert for_error(x, labels.roll(1), 0.05) == math.inf
+    assert "45" not in str(caught[0].message) and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("width", [1, 5])
+def test_each_class_gets_the_threshold_of_its_own_rows(width):
+    x, labels = calibrated(4000, max(width, 2))
+    scores = x.diff() if width == 1 else x
+    covering = for_coverage(scores, labels, 0.9, per_class=True)
+    answering = for_error(scores, labels, 0.1, per_class=True)
+    assert covering.shape == answering.shape == x.shape[1:]
+    for c in range(x.shape[1]):
+        true, predicted = labels == c, x.argmax(1) == c
+        assert covering[c] == for_coverage(scores[true], labels[true], 0.9)
+        assert answering[c] == for_error(scores[predicted], labels[predicted], 0.1)
+
+
+def test_a_class_with_too_few_rows_promises_nothing():
+    x, labels = calibrated(3000, 3)
+    x = torch.cat([x, torch.full((3000, 2), -30.0)], 1)
+    with pytest.warns(UserWarning, match="Class 3: These 0 rows.*other classes, 1 fail"):
+        assert (for_coverage(x, labels, per_class=True) == 0).tolist() == [0, 0, 0, 1, 1]
+    with pytest.warns(UserWarning, match="Class 3: These 0 rows"):
+        assert for_error(x, labels, 0.2, per_class=True).isinf().tolist() == [0, 0, 0, 1, 1]
+
+
+def test_the_rare_class_of_a_real_forest_is_covered():
+    data = real_logits("credit_forest")
+    calibrator = oc.fit(data["val_probs"], data["val_labels"], probabilities=True)
+    out, labels, met = calibrator(data["test_probs"]), data["test_labels"], []
+    for _ in range(20):
+        held, new = torch.randperm(len(out)).chunk(2)
+        lists = out[new].softmax(1) >= for_coverage(out[held], labels[held], per_class=True)
+        met.append(lists[labels[new] == 1, 1].double().mean())
+    assert torch.stack(met).mean() == pytest.approx(0.9, abs=0.02)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("depth", [1.0, 40.0])
+def test_a_tie_at_the_threshold_survives_a_servers_error(width, depth):
+    x = torch.tensor([0, -depth, -depth - 1]).repeat(200, 1)[:, : max(width, 2)]
+    scores = x.diff() if width == 1 else x
+    threshold = for_coverage(scores, [1] * 200, 0.9)
+    served = (x.double() - torch.eye(x.shape[1])[1] * SERVING_ERROR).softmax(1).float()
+    assert (served[:, 1] >= threshold).all() and threshold > 0.999 * served[0, 1]
+
+
+def test_rows_that_a_server_may_take_for_a_tie_are_answered_together_or_not_at_all():
+    z = torch.tensor([2.0] * 500 + [2.0 - 1e-6] * 500)
+    threshold = for_error(z, [1] * 500 + [0] * 500, 0.05)
+    assert (z[-1] + SERVING_ERROR / 2).sigmoid() < threshold
