@@ -1,6 +1,5 @@
 """Keeps the processes of a `torch.distributed` group in step, through errors too."""
 
-import builtins
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,18 +23,19 @@ def everywhere(group: Any, work: Callable[[], Result]) -> list[Result]:
     """Each rank's result. If any rank fails, all of them raise, so that none is left waiting."""
     if group is None:
         return [work()]
-    result, failure, cause = None, None, None
+    cause = None
     try:
-        result = work()
+        outcome: Any = work()
     except Exception as error:
-        # The error itself may not survive pickling.
-        failure, cause = (type(error).__name__, str(error)), error
-    gathered: list[Any] = [None] * distributed.get_world_size(group)
-    distributed.all_gather_object(gathered, (result, failure), group)
-    for rank, (_, failed) in enumerate(gathered):
-        if failed:
-            name, message = failed
-            if name in ("TypeError", "ValueError"):
-                raise getattr(builtins, name)(f"Rank {rank}: {message}") from cause
-            raise RuntimeError(f"Rank {rank}: {name}: {message}") from cause
-    return [found for found, _ in gathered]
+        # The error itself may not survive pickling, so a plain one stands in for it.
+        cause, rank = error, distributed.get_rank(group)
+        outcome = RuntimeError(f"Rank {rank}: {type(error).__name__}: {error}")
+        for kind in (TypeError, ValueError):
+            if isinstance(error, kind):
+                outcome = kind(f"Rank {rank}: {error}")
+    outcomes: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(outcomes, outcome, group)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome from cause
+    return outcomes
