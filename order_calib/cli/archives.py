@@ -9,33 +9,39 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from order_calib.cli import interrupts, names
 from order_calib.cli.split import Request, Split
 from order_calib.data.arrays import as_scores
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
-CONVERT = (
+NO_PICKLES = (
     "A pickle can run code, so it is refused. If you trust one, load it yourself and save it with "
     "numpy.savez('data.npz', logits=logits, labels=labels)."
 )
-_SCORE_KEYS = {"logits": False, "probs": True, "probabilities": True}
-ROLES = {"labels": "labels", "weights": "sample_weight", "groups": "groups", "ids": "ids"}
 
 
 def read_splits(path: Path, request: Request) -> dict[str, Split]:
-    arrays, splits = read_arrays(path), {}
-    classes = as_array(arrays.pop("class_names", [])).astype(str).ravel().tolist()
+    arrays = _read_arrays(path)
+    classes = _as_array(arrays.pop("class_names", [])).astype(str).ravel().tolist()
+    splits = {}
     for title, prefix in (("", ""), ("val", "val_"), ("test", "test_")):
-        for key in [key for key in _SCORE_KEYS if prefix + key in arrays][:1]:
-            scores = as_scores(arrays.pop(prefix + key))
-            split = splits[title] = Split(path, scores, _SCORE_KEYS[key], class_names=classes)
-            split.read_as["scores"] = [prefix + key]
-            by = [p + name for name in request.columns.get("segments", ()) for p in (prefix, "")]
-            for name in [name for name in by if name in arrays][:1]:
-                split.arrays["by"], split.read_as["segments"] = as_array(arrays[name]), [name]
-            for role, name in ROLES.items():
-                if prefix + name in arrays:
-                    split.arrays[name] = as_array(arrays.pop(prefix + name))
-                    split.read_as[role] = [prefix + name]
+        keys = [key for key in ("logits", "probs", "probabilities") if prefix + key in arrays]
+        if not keys:
+            continue
+        key = prefix + keys[0]
+        split = Split(path, as_scores(arrays.pop(key)), keys[0] != "logits", class_names=classes)
+        split.read_as["scores"] = [key]
+        # Both splits may share the array that --by names, and it may have another role too.
+        for name in request.columns.get("segments", ()):
+            for key in (name, prefix + name):
+                if key in arrays:
+                    split.arrays["segments"] = _as_array(arrays[key])
+                    split.read_as["segments"] = [key]
+        for role, name in names.ARRAYS.items():
+            if prefix + name in arrays:
+                split.arrays[name] = _as_array(arrays.pop(prefix + name))
+                split.read_as[role] = [prefix + name]
+        splits[title] = split
     if not splits:
         raise ValueError(f"{path} needs arrays named logits and labels, and it has {list(arrays)}.")
     for split in splits.values():
@@ -43,23 +49,35 @@ def read_splits(path: Path, request: Request) -> dict[str, Split]:
     return splits
 
 
-def read_arrays(path: Path) -> dict[str, Any]:
+def read_labels(path: Path) -> np.ndarray:
+    """The array named "labels", or else the only one."""
+    arrays = _read_arrays(path)
+    if "labels" not in arrays and len(arrays) != 1:
+        raise ValueError(f"{path} needs an array named labels, and it has {list(arrays)}.")
+    return _as_array(arrays["labels"] if "labels" in arrays else arrays.popitem()[1])
+
+
+def _read_arrays(path: Path) -> dict[str, Any]:
     """A list of batches is joined, and an array that stands alone is named "logits"."""
     try:
-        for name, value in (arrays := _named(_load(path))).items():
+        arrays = _named(_load(path))
+        for name, value in arrays.items():
             if isinstance(value, tuple | list) and value and isinstance(value[0], Tensor):
                 arrays[name] = torch.cat([torch.atleast_1d(batch) for batch in value])
         return arrays
     except Exception as error:  # each library has its own kinds
-        reason = f"holds objects. {CONVERT}" if "pickle" in repr(error).lower() else repr(error)
+        if interrupts.is_out_of_memory(error):
+            raise
+        reason = f"holds objects. {NO_PICKLES}" if "pickle" in repr(error).lower() else repr(error)
         raise ValueError(f"{path} is cut short, or has no usable arrays: {reason}") from None
 
 
 def _load(path: Path) -> Any:
-    if path.suffix.lower() == ".safetensors":
-        return safetensors.torch.load_file(path)
-    if path.suffix.lower() in (".pt", ".pth"):
-        return torch.load(path, map_location="cpu", weights_only=True)
+    match path.suffix.lower():
+        case ".safetensors":
+            return safetensors.torch.load_file(path)
+        case ".pt" | ".pth":
+            return torch.load(path, map_location="cpu", weights_only=True)
     with path.open("rb") as file:
         content = np.load(file, allow_pickle=False)
         return content if isinstance(content, np.ndarray) else dict(content)
@@ -70,15 +88,15 @@ def _named(content: Any) -> dict[str, Any]:
         return {str(name): value for name, value in content.items()}
     if isinstance(content, tuple | list):
         if isinstance(content[0], Mapping | tuple | list):
-            batches = [_named(item) for item in content]
+            batches = list(map(_named, content))
             return {name: [batch[name] for batch in batches] for name in batches[0]}
         # Labels are whole numbers, and a second batch of scores is not.
-        if len(content) in (2, 3) and not (as_array(content[1]) % 1).any():
+        if len(content) in (2, 3) and not (_as_array(content[1]) % 1).any():
             return dict(zip(("logits", "labels", "sample_weight"), content, strict=False))
     return {"logits": content}
 
 
-def as_array(value: Any) -> np.ndarray:
+def _as_array(value: Any) -> np.ndarray:
     if not isinstance(value, Tensor):
         return np.atleast_1d(value)
     return (value.double() if value.is_floating_point() else value).detach().numpy()

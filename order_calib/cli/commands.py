@@ -10,14 +10,9 @@ from order_calib import storage
 from order_calib.cli import archives, data, evaluation, names
 from order_calib.cli.evaluation import Result
 from order_calib.cli.split import Request, Split
-from order_calib.data.description import Description
-from order_calib.data.errors import InputError
-from order_calib.data.reader import Batch
 from order_calib.data.resemblance import is_distribution
 from order_calib.storage import writing
 
-# The classes of one score are named after its column, so that it can be found again.
-_NEGATIVE = "not "
 _PERCENTAGES = "Divide percentages by 100."
 
 
@@ -25,58 +20,78 @@ def run_fit(args: Namespace) -> Result:
     exists = args.output.is_file() and args.output.stat().st_size
     if exists and not storage.is_calibrator(args.output):
         raise FileExistsError(f"{args.output} exists and is not a calibrator. Choose another name.")
-    splits = data.read(args.data, _request(args))
-    split, test = splits.get("") or splits.get("val"), splits.get("test")
+    request = _request(args)
+    splits = data.read(args.data, request)
+    split = splits.get("") or splits.get("val")
     if split is None:
         raise ValueError(f"{args.data} has only a test split. To fit, it needs val_logits.")
-    reading, classes = _reading(args, split), split.class_names
-    if not classes and split.table and split.table.has_header:
-        classes = _NEGATIVE + split.read_as["scores"][0], split.read_as["scores"][0]
-    options = {name: vars(args)[name] for name in ("method", "keep_predictions", "max_rows")}
-    options |= reading | {"seed": args.seed, "class_names": classes}
-    with split.naming_rows():
-        calibrator = oc.fit(split.scores, split.labels, **split.weighting(), **options)
-    table: dict[str, Any] = {}
-    text, scored = "", "There are too few independent rows to hold any out, so nothing was scored."
-    if test is not None and test.labels is not None:
-        _check_kind(test, reading, f"They must be of the same kind as {split.listed('scores')}.")
-        table, text = evaluation.evaluate(args, calibrator, test)
+    _settle_kind(split, request)
+
+    def fit(rows: Split) -> oc.Calibrator:
+        options = {
+            key: vars(args)[key] for key in ("method", "keep_predictions", "max_rows", "seed")
+        }
+        with rows.explaining():
+            return oc.fit(rows.scores, rows.labels, **rows.keywords(request), **options)
+
+    calibrator = fit(split)
+    if calibrator.binary and split.table and split.table.has_header:
+        (calibrator.score_column,) = split.read_as["scores"]
+
+    test = splits.get("test")
+    if test and test.labels is not None:
+        _check(test, request, f"They must be of the same kind as {split.listed('scores')}.")
+        result, table = evaluation.evaluate(calibrator, test, request, args.plot)
         scored = "Scored on the file's test split."
-    elif parts := evaluation.hold_out(split, reading, args.seed):
+    elif parts := evaluation.hold_out(split, request, args.seed):
+        rest, held = parts
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the first fit has given them
-            on_the_rest = oc.fit(split.scores, split.labels, **parts[0].weighting(), **options)
-        table, text = evaluation.evaluate(args, on_the_rest, parts[1])
+            on_the_rest = fit(rest)
+        result, table = evaluation.evaluate(on_the_rest, held, request, args.plot)
         scored = "Scored on a fifth of the rows, by a fit on the rest. The saved one saw them all."
-    elif args.plot is not None:
+    elif args.plot:
         raise ValueError("There are too few independent rows to hold any out for --plot.")
+    else:
+        result, table = {}, ""
+        scored = "There are too few independent rows to hold any out, so nothing was scored."
+
     oc.save(calibrator, args.output)
     assert calibrator.report is not None
-    table |= {"output": str(args.output), "report": calibrator.report.to_dict(), "scored": scored}
-    return _shown(split, table, str(calibrator.report), text, f"{scored}\nSaved {args.output}.")
+    result |= {"output": str(args.output), "report": calibrator.report.to_dict(), "scored": scored}
+    # The report is written for the library's users, and its notes may name these two keywords.
+    report = str(calibrator.report).replace("keep_predictions=False", "--no-keep-predictions")
+    report = report.replace("max_rows", "--max-rows")
+    return _shown(split, result, report, table, f"{scored}\nSaved {args.output}.")
 
 
 def run_apply(args: Namespace) -> Result:
-    if not names.table_format(args.output) and args.output.suffix not in (".npy", ".npz"):
+    kind = names.table_format(args.output) or args.output.suffix
+    if kind not in (".npy", ".npz", ".csv", ".tsv", ".txt", ".parquet"):
         raise ValueError(f"{args.output} must end in .npy, .npz, .csv, .tsv or .parquet.")
-    calibrator, split = _calibrator_and_split(args, scored=False)
+    request = _request(args)
+    request.scored = False
+    calibrator, split = _calibrator_and_split(args, request)
     out = calibrator.predict_proba(split.scores) if args.proba else calibrator(split.scores)
     name = "probs" if args.proba else "logits"
     data.write(args.output, out.detach().numpy(), name, split)
-    result = {"output": str(args.output), "holds": name, "shape": list(out.shape)}
+    result = {"output": str(args.output), "holds": name, "shape": out.shape}
     return _shown(split, result, f"Wrote calibrated {name} to {args.output}.")
 
 
 def run_evaluate(args: Namespace) -> Result:
+    # Two files are a calibrator and its data, or else scores and their labels.
     first = args.calibrator
     is_data = first and (names.table_format(first) or first.suffix.lower() in archives.SUFFIXES)
     if is_data and not (args.labels or storage.is_calibrator(first)):
         args.calibrator, args.data, args.labels = None, first, args.data
+    request = _request(args)
     if args.calibrator:
-        calibrator, split = _calibrator_and_split(args, scored=True)
-        return _shown(split, *evaluation.evaluate(args, calibrator, split))
-    *_, split = data.read(args.data, _request(args)).values()
-    return _shown(split, *evaluation.audit(args, split, _reading(args, split)))
+        calibrator, split = _calibrator_and_split(args, request)
+        return _shown(split, *evaluation.evaluate(calibrator, split, request, args.plot))
+    *_, split = data.read(args.data, request).values()
+    _settle_kind(split, request)
+    return _shown(split, *evaluation.audit(split, request, args.plot))
 
 
 def run_export(args: Namespace) -> Result:
@@ -88,93 +103,99 @@ def run_export(args: Namespace) -> Result:
 
 def _shown(split: Split, result: dict[str, Any], *paragraphs: str) -> Result:
     """Adds what was read as what."""
-    read = {role: found for role, found in split.read_as.items() if found}
-    lines = [f"{role + ':':13}{split.listed(role)}" for role in read]
-    text = "\n  ".join([f"Read {split.path}:", *lines, *split.notes])
-    read = {role.replace(" ", "_"): found for role, found in read.items()} | {"notes": split.notes}
-    return result | {"read": read}, "\n\n".join(filter(None, [text, *paragraphs]))
+    lines = [f"Read {split.path}:"]
+    result["read"] = {"notes": split.notes}
+    for role, found in split.read_as.items():
+        if found:
+            lines.append(f"{role + ':':13}{names.listed(found)}")
+            result["read"][role.replace(" ", "_")] = found
+    return result, "\n\n".join(filter(None, ["\n  ".join(lines + split.notes), *paragraphs]))
 
 
-def _request(args: Namespace, **known: Any) -> Request:
+def _request(args: Namespace) -> Request:
     columns = {role: wanted for role in names.OPTIONS if (wanted := vars(args).get(f"as {role}"))}
     options = {name: value for name, value in vars(args).items() if name in vars(Request())}
     if args.class_names:
         options["class_names"] = [name.strip() for name in next(csv.reader([args.class_names]))]
-    return Request(**options | known, columns=columns)
+    return Request(columns=columns, **options)
 
 
-def _reading(args: Namespace, split: Split) -> dict[str, Any]:
-    """How to take the scores, where no calibrator says so."""
-    reading = {k: vars(args)[k] for k in ("dim", "ignore_index", "multilabel", "probabilities")}
-    if split.probabilities and args.probabilities is None:
-        reading["probabilities"] = True
-    way = "For logits, pass --logits. Of several models' columns, name one with --score-columns."
-    unsaid = "Say which they are with --probabilities or --logits."
-    _check_kind(split, reading, way if reading["probabilities"] else unsaid)
-    return reading
+def _settle_kind(split: Split, request: Request) -> None:
+    """Where there is no calibrator, an option or the scores' names say what they are."""
+    if request.probabilities is None and (split.probabilities or _has_logarithms(split, request)):
+        request.probabilities = True
+    if request.probabilities:
+        advice = (
+            "For logits, pass --logits. Of several models' columns, name one with --score-columns."
+        )
+    else:
+        advice = "Say which they are with --probabilities or --logits."
+    _check(split, request, advice)
 
 
-def _calibrator_and_split(args: Namespace, scored: bool) -> tuple[oc.Calibrator, Split]:
-    if not isinstance(calibrator := oc.load(args.calibrator), oc.Calibrator):
+def _calibrator_and_split(args: Namespace, request: Request) -> tuple[oc.Calibrator, Split]:
+    """Reads the scores as the calibrator takes them, and adds that to `request`."""
+    calibrator = oc.load(args.calibrator)
+    if not isinstance(calibrator, oc.Calibrator):
         raise ValueError(f"{args.calibrator} is a bare {type(calibrator).__name__}, and no fit.")
-    reading: dict[str, Any] = {"dim": calibrator.dim, "multilabel": calibrator.multilabel}
-    classes = calibrator.class_names or ()
-    width = 1 if calibrator.binary else calibrator.num_classes
-    request = _request(args, **reading, scored=scored, known_width=width, known_columns=classes)
-    if calibrator.binary and classes:
-        is_column = classes[0] == _NEGATIVE + classes[1]
-        request.known_columns = classes[1:] if is_column else ()
-        request.class_names = request.class_names or (None if is_column else classes)
-    *_, split = data.read(args.data, request).values()
-    if args.probabilities not in (None, calibrator.probabilities):
+    if request.probabilities not in (None, calibrator.probabilities):
         raise ValueError(f"{args.calibrator} was fitted on the other of logits and probabilities.")
-    reading["probabilities"] = calibrator.probabilities or args.probabilities
-    reading |= {"ignore_index": request.ignore_index} if scored else {}
+    request.probabilities = calibrator.probabilities or request.probabilities
+    request.dim = calibrator.dim
+    request.multilabel = calibrator.multilabel
+    if calibrator.binary:
+        request.known_width = 1
+        request.known_columns = [] if calibrator.score_column is None else [calibrator.score_column]
+        request.class_names = request.class_names or calibrator.class_names
+    else:
+        request.known_width = calibrator.num_classes
+        request.known_columns = calibrator.class_names or ()
+    *_, split = data.read(args.data, request).values()
     takes = "probabilities" if calibrator.probabilities else "logits. If these are, pass --logits"
-    _check_kind(split, reading, f"{args.calibrator} takes {takes}.")
+    _check(split, request, f"{args.calibrator} takes {takes}.")
     # The kind is settled, perhaps by --logits, so the calibrator need not check it again.
-    split.probabilities, calibrator.lookalike_share = calibrator.probabilities, None
+    calibrator.lookalike_share = None
+    split.probabilities = calibrator.probabilities
     return calibrator, split
 
 
-def _check_kind(split: Split, reading: dict[str, Any], advice: str) -> None:
-    """Refuses rows that cannot be calibrated, and scores of another kind than `reading` says."""
-    said, what = reading["probabilities"], f"{split.listed('scores')} in {split.path}"
-    if split.labels is not None:
-        batch = Batch(
-            Description(**reading), split.scores, split.labels, split.arrays.get("sample_weight")
-        )
-    elif "ignore_index" in reading:
-        raise ValueError(f"{split.path} has no labels. Name a file of them after it.")
-    else:
-        batch = Batch(Description(**reading), split.scores)
-    if split.probabilities and said is None:
+def _has_logarithms(split: Split, request: Request) -> bool:
+    """Among classes, log-probabilities are logits. One that stands alone is no log-odds."""
+    stand_alone = request.multilabel or split.width(request.dim) == 1
+    return stand_alone and all(map(names.says_log_probabilities, split.read_as["scores"]))
+
+
+def _check(split: Split, request: Request, advice: str) -> None:
+    """Refuses rows that cannot be calibrated, and scores of another kind than `request` says."""
+    what = f"{split.listed('scores')} in {split.path}"
+    is_unsaid = request.probabilities is None
+    if is_unsaid and split.probabilities:
         raise ValueError(f"{what} holds probabilities, by its name. {advice}")
-    try:
-        with split.naming_rows():
-            batch.judged()
-    except InputError as error:
-        if error.option != "probabilities":
-            raise
-        fault = str(error).replace("For logits, leave out probabilities=True.", _PERCENTAGES)
-        fault = fault if said else f"The scores {what} look like probabilities."
-        raise ValueError(f"{fault} {advice}") from None
+    if request.probabilities and _has_logarithms(split, request):
+        split.scores = split.scores.exp()
+        split.notes.append("The scores are logarithms of probabilities, by their name.")
+        advice = f"{what} is read as their logarithms, by its name. {advice}"
+    elif request.probabilities:
+        advice = f"{_PERCENTAGES} {advice}"
+    with split.explaining(probabilities=advice):
+        batch = split.batch(request).judged()
     in_percent = (is_distribution(chunk.scores / 100).all() for chunk in batch.chunks())
-    if said is None and not batch.lone_scores and all(in_percent):
+    if is_unsaid and not batch.lone_scores and all(in_percent):
         raise ValueError(f"Each row of {what} adds up to 100. {_PERCENTAGES} {advice}")
 
 
 def check_outputs(args: Namespace) -> None:
     """Refuses, before any work, an output that cannot be written or would replace an input."""
-    used = [path for name in ("data", "labels", "calibrator") if (path := vars(args).get(name))]
-    for output in filter(None, map(vars(args).get, ("output", "plot"))):
+    given = vars(args).get
+    used = list(filter(None, map(given, ("data", "labels", "calibrator"))))
+    for output in filter(None, map(given, ("output", "plot"))):
         for other in used:
             is_link = output.exists() and other.exists() and output.samefile(other)
             if is_link or output.resolve().is_relative_to(other.resolve()):
                 raise ValueError(f"{other} would be overwritten. Choose another name for {output}.")
         writing.check_writable(output)
         used.append(output)
-    if vars(args).get("plot"):
-        oc.plots.new_figure(1, 1)
+    if given("plot"):
+        oc.plots.new_figure(1, 1)  # which fails without matplotlib
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--plot must end in .png, .svg or .pdf, and it is {args.plot}.")

@@ -14,62 +14,74 @@ from order_calib.storage import writing
 def read(path: Path, request: Request | None = None) -> dict[str, Split]:
     """The file's splits: "" alone, or "val" and "test"."""
     request = request or Request()
-    apart, splits = request.labels, {} if _is_table(path) else archives.read_splits(path, request)
-    if apart and len(splits) > 1:
-        raise ValueError(f"{path} has two splits, and {apart} could belong to either.")
-    title, given = next(iter(splits), ""), None
-    if apart and not _is_table(apart):
-        arrays = archives.read_arrays(apart)
-        if "labels" not in arrays and len(arrays) != 1:
-            raise ValueError(f"{apart} needs an array named labels, and it has {list(arrays)}.")
-        given = archives.as_array(arrays.get("labels", next(iter(arrays.values()))))
-    if not splits or (apart and given is None):
+    splits = {} if _is_table(path) else archives.read_splits(path, request)
+    if request.labels and len(splits) > 1:
+        raise ValueError(f"{path} has two splits, and {request.labels} could belong to either.")
+    title = next(iter(splits), "")
+    has_table_of_labels = request.labels and _is_table(request.labels)
+    from_archive = None
+    if request.labels and not has_table_of_labels:
+        from_archive = archives.read_labels(request.labels)
+    if has_table_of_labels or not splits:
         from order_calib.cli.tables import read  # archives do not need pyarrow
 
-        splits[title] = read.read(path, request, splits.get(title), given)
-    if apart and given is not None:
-        splits[title].arrays["labels"], splits[title].read_as["labels"] = given, [apart.name]
+        splits[title] = read.read(path, request, splits.get(title), from_archive)
+    if request.labels and not has_table_of_labels:
+        splits[title].arrays["labels"] = from_archive
+        splits[title].read_as["labels"] = [request.labels.name]
+
     for split in splits.values():
         _name_classes(split, request)
         if request.scored and "labels" in split.arrays:
-            with split.naming_rows():
-                found = labels.as_classes(split, request)
-            split.labels = torch.from_numpy(found)
-            assumed = not request.columns.get("scores") if split.table else found.all()
-            if assumed and found.ndim == 1 and found.shape == split.scores.shape[:-1]:
-                labels.check_order(split, found)
-        for role in request.columns.keys() - split.read_as.keys() - {"ids", "not used"}:
-            raise ValueError(f"{path} has nothing that {names.OPTIONS[role][0]} names.")
+            _number_labels(split, request)
+        if unmet := request.columns.keys() - split.read_as.keys() - {"ids", "not used"}:
+            raise ValueError(f"{path} has nothing that {names.OPTIONS[unmet.pop()][0]} names.")
     return splits
 
 
 def _is_table(path: Path) -> bool:
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
-    if not (names.table_format(path) or path.suffix.lower() in archives.SUFFIXES):
-        suffixes = ", ".join([*archives.SUFFIXES, ".csv", ".tsv", ".txt", ".parquet"])
-        raise ValueError(f"{path} must end in one of {suffixes}. {archives.CONVERT}")
-    return bool(names.table_format(path))
+    if path.suffix.lower() in archives.SUFFIXES and path.is_file():
+        return False
+    if not names.table_format(path):
+        raise ValueError(
+            f"{path} must end in one of {', '.join(archives.SUFFIXES)}, .csv, .tsv, .txt, .jsonl, "
+            f".parquet. {archives.NO_PICKLES}"
+        )
+    return True
 
 
 def _name_classes(split: Split, request: Request) -> None:
     """By the option, or else as the file and any calibrator agree."""
-    width, own, known = split.width(request.dim), split.class_names, request.known_columns
+    width = split.width(request.dim)
     if request.known_width not in (0, width):
         takes = "one score a row" if request.known_width == 1 else f"{request.known_width} classes"
         raise ValueError(f"The calibrator takes {takes}, and {split.listed('scores')} has {width}.")
     count = width if request.multilabel else max(width, 2)
     if request.class_names and len(request.class_names) != count:
         raise ValueError(f"{split.path} has {count} classes. --class-names needs one for each.")
-    known = known if len(known) == count else ()
-    renamed = request.class_names or request.columns.get("scores")
-    compared = own and known and not (renamed or names.numbers(own) or names.numbers(known))
-    if own and compared and names.find(known, own) != list(range(count)):
+    own = split.class_names or ()
+    known = request.known_columns if len(request.known_columns) == count else ()
+    is_ordered_by_option = request.class_names or "scores" in request.columns
+    is_ordered_by_number = names.numbers(own) or names.numbers(known)
+    must_agree = own and known and not (is_ordered_by_option or is_ordered_by_number)
+    if must_agree and names.find(known, own) != list(range(count)):
         raise ValueError(
             f"{split.path} has the classes {names.listed(own)}, and the calibrator has "
             f"{names.listed(known)}. Put them in its order, for a table with --score-columns."
         )
     split.class_names = request.class_names or known or own or None
+
+
+def _number_labels(split: Split, request: Request) -> None:
+    with split.explaining():
+        numbers = labels.as_classes(split, request)
+    split.labels = torch.from_numpy(numbers)
+    # A table's columns may stand in any order. An archive's labels may count from 1 if none is 0.
+    is_in_doubt = "scores" not in request.columns if split.table else numbers.all()
+    if is_in_doubt and numbers.ndim == 1 and numbers.shape == split.scores.shape[:-1]:
+        labels.check_order(split, numbers)
 
 
 def write(path: Path, scores: np.ndarray, name: str, split: Split) -> None:
@@ -84,10 +96,12 @@ def write(path: Path, scores: np.ndarray, name: str, split: Split) -> None:
         elif path.suffix == ".npy":
             np.save(draft, scores)
         else:
-            arrays = (write.other_columns(split) if split.table else {}) | split.arrays
-            arrays |= {"class_names": np.array(split.class_names)} if split.class_names else {}
+            arrays = write.other_columns(split) if split.table else {}
+            arrays |= split.arrays | {name: scores}
+            if split.class_names:
+                arrays["class_names"] = np.array(split.class_names)
             # numpy.savez would take a column named "file" for its own argument.
             with zipfile.ZipFile(draft, "w") as archive:
-                for key, array in (arrays | {name: scores}).items():
+                for key, array in arrays.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
                         np.save(entry, array.astype(str) if array.dtype == object else array)

@@ -1,77 +1,95 @@
 """The table and the plot of `fit` and `evaluate`."""
 
 import dataclasses
-from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import order_calib as oc
-from order_calib.cli.split import Split
-from order_calib.data.description import Description
+from order_calib.cli.split import Request, Split
 from order_calib.data.independence.examples import examples_of
 from order_calib.data.independence.folds import deal
-from order_calib.data.reader import Batch
-from order_calib.reference.curve import LEAST_PROBABILITY, log_odds
+from order_calib.data.resemblance import logarithms
+from order_calib.reference.curve import log_odds
+from order_calib.runtime import checks
 from order_calib.storage import writing
 
+# What a command prints: with --json, and without.
 Result = tuple[dict[str, Any], str]
 
-_FOLDS, _FEWEST_TO_SPLIT = 5, 10
+_FOLDS = 5
+_FEWEST_TO_SPLIT = 10
+_AUROC_BY_CHANCE = 0.5
 
 
-def hold_out(split: Split, reading: dict[str, Any], seed: int) -> list[Split]:
+def hold_out(split: Split, request: Request, seed: int) -> list[Split]:
     """Four fifths of the independent examples and the other fifth, told apart by their weights."""
-    batch = Batch(Description(**reading), split.scores, split.labels, *split.weighting().values())
+    batch = split.batch(request)
     examples = examples_of(batch)
     if examples.total < _FEWEST_TO_SPLIT:
         return []
     blocks, folds = deal(examples, _FOLDS, torch.Generator().manual_seed(seed))
-    places = torch.cat([chunk.numbers for chunk in batch.chunks()])
-    own = torch.cat([chunk.weights for chunk in batch.chunks()])
-    weights, groups = own.new_zeros(2, batch.shape.numel()), blocks.new_zeros(batch.shape.numel())
-    weights[(folds[blocks] == 0).long(), places], groups[places] = own, blocks
+    _, _, weights, numbers = zip(*batch.chunks(), strict=True)
+
+    def by_row(values: torch.Tensor) -> torch.Tensor:
+        """With 0 for the rows that do not count."""
+        return values.new_zeros(batch.shape).put(torch.cat(numbers), values)
+
     # A part of the rows may not show what joins them, so each part is told.
-    arrays = split.arrays | ({"groups": groups.view(batch.shape)} if examples.joined_by else {})
-    parts = (arrays | {"sample_weight": part.view(batch.shape)} for part in weights)
-    return [dataclasses.replace(split, arrays=part) for part in parts]
+    arrays = split.arrays | {"groups": by_row(blocks)} if examples.joined_by else split.arrays
+    is_held = folds[blocks] == 0
+    parts = (by_row(torch.cat(weights) * rows) for rows in (~is_held, is_held))
+    return [dataclasses.replace(split, arrays=arrays | {"sample_weight": part}) for part in parts]
 
 
-def evaluate(args: Namespace, calibrator: oc.Calibrator, split: Split) -> Result:
+def evaluate(
+    calibrator: oc.Calibrator, split: Split, request: Request, plot: Path | None
+) -> Result:
     """Compares the scores with temperature scaling and the calibrator."""
-    outputs = {"Before": split.scores}
+    outputs = {}
     if calibrator.report is not None:
-        x = split.scores.to(torch.promote_types(split.scores.dtype, torch.float32))
+        x = split.scores.to(checks.result_type(split.scores))
         if calibrator.probabilities:
-            alone = calibrator.binary or calibrator.multilabel
-            x = log_odds(x) if alone else x.clamp(min=LEAST_PROBABILITY).log()
+            x = log_odds(x) if calibrator.lone_scores else logarithms(x)
         outputs["Temperature"] = x / calibrator.report.temperature
     outputs["After"] = calibrator(split.scores)
-    kinds = dict.fromkeys(outputs, False) | {"Before": calibrator.probabilities}
-    reading = {"probabilities": kinds, "multilabel": calibrator.multilabel, "dim": calibrator.dim}
-    return _compare(args, outputs, split, reading | {"ignore_index": args.ignore_index})
+    return _compare(outputs, split, request, plot)
 
 
-def audit(args: Namespace, split: Split, reading: dict[str, Any]) -> Result:
+def audit(split: Split, request: Request, plot: Path | None) -> Result:
     """Holds the ECE of the raw scores against what chance alone would give them."""
-    result, table = _compare(args, {"Before": split.scores}, split, reading)
+    result, table = _compare({}, split, request, plot)
     found = result["comparison"]["metrics"]["Before"]
-    ece, floor = found["ece"]["value"], found["ece_if_calibrated"]["high"]
-    if "auroc" in found and (found["auroc"]["value"] <= 0.5 or found["auroc"]["low"] <= 0.5):
-        verdict = "By its AUROC the score may be no better than chance, which no calibration mends."
-        return result | {"likely_to_help": False}, f"{table}\n\n{verdict} Check it and the labels."
-    likely, where = ("is likely", "above") if ece > floor else ("is not likely", "within")
-    chance = f"the {floor:.2%} that perfect probabilities can show by chance on these rows"
-    verdict = f"Calibration {likely} to help: the ECE of {ece:.2%} is {where} {chance}."
-    return result | {"likely_to_help": ece > floor}, f"{table}\n\n{verdict}"
+    ece = found["ece"]["value"]
+    by_chance = found["ece_if_calibrated"]["high"]
+    chance = f"the {by_chance:.2%} that perfect probabilities can show by chance on these rows"
+    helps = False
+    if "auroc" in found and min(found["auroc"]["value"], found["auroc"]["low"]) <= _AUROC_BY_CHANCE:
+        verdict = (
+            "By its AUROC the score may be no better than chance, which no calibration mends. "
+            "Check it and the labels."
+        )
+    elif ece > by_chance:
+        helps = True
+        verdict = f"Calibration is likely to help: the ECE of {ece:.2%} is above {chance}."
+    else:
+        verdict = f"Calibration is not likely to help: the ECE of {ece:.2%} is within {chance}."
+    return result | {"likely_to_help": helps}, f"{table}\n\n{verdict}"
 
 
-def _compare(args: Namespace, outputs: dict, split: Split, reading: dict[str, Any]) -> Result:
-    options = reading | split.weighting()
-    comparison = oc.metrics.compare(outputs, split.labels, by=split.arrays.get("by"), **options)
-    if args.plot is not None:
-        with writing.replacing(args.plot) as draft:
-            oc.plots.reliability(outputs, split.labels, **options).savefig(draft)
-    metrics = comparison.metrics.items()
-    values = {name.lower(): {m: e.value for m, e in own.items()} for name, own in metrics}
+def _compare(logits: dict, split: Split, request: Request, plot: Path | None) -> Result:
+    """Compares the split's own scores with some `logits`, which are by name."""
+    outputs = {"Before": split.scores} | logits
+    keywords = split.keywords(request)
+    keywords["probabilities"] = dict.fromkeys(logits, False) | {"Before": request.probabilities}
+    segments = split.arrays.get("segments")
+    comparison = oc.metrics.compare(outputs, split.labels, by=segments, **keywords)
+    if plot:
+        with writing.replacing(plot) as draft:
+            oc.plots.reliability(outputs, split.labels, **keywords).savefig(draft)
+    values = {
+        name.lower(): {metric: estimate.value for metric, estimate in estimates.items()}
+        for name, estimates in comparison.metrics.items()
+    }
     return values | {"comparison": comparison.to_dict()}, str(comparison)

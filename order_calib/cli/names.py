@@ -1,5 +1,6 @@
 """What the name of a column or a file says about it. docs/command-line.md lists these for users."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -16,12 +17,16 @@ OPTIONS = {
     "not used": ("--ignore-column", "leave these out"),
     "segments": ("--by", "also score the rows of each value on their own"),
 }
+# For some roles, the name of the array that holds them in an archive, and in a `Split`.
+ARRAYS = {"labels": "labels", "weights": "sample_weight", "groups": "groups", "ids": "ids"}
 # The classes of a confidence, which is a score for whether a prediction is right.
 WRONG_AND_RIGHT = ("wrong", "right")
 MOST_LISTED = 12
 NUMBER = re.compile(r"(?i)[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?|nan)")
 
 _SCORE = r"(?:y_)?(?:logits?|scores?|prob(?:s|a|ability|abilities)?|log_?probs?)"
+_LOG_PROBABILITY = r"log[_ ]?prob(?:s|ability|abilities)?"
+# The mark is the stem, and the class the rest.
 _MARKED = (
     rf"(?P<stem>{_SCORE}|p)(?:[_.:\s\[(]+|(?=\d+$))(?P<rest>.+?)[\])]?",
     rf"(?P<rest>.+)[_.\s](?P<stem>{_SCORE})",
@@ -37,12 +42,15 @@ _KINDS = {
     "confidence": r"conf(idence)?",
     "score": _SCORE,
 }
+_TABLE_SUFFIX = r"\.parquet$|\.(csv|tsv|txt|jsonl)(?=(\.gz|\.bz2|\.zst)?$)"
 
 
 def table_format(path: Path) -> str:
     """The suffix of a table, past that of any compression. It is empty for any other file."""
-    match = re.search(r"\.parquet$|(\.csv|\.tsv|\.txt)(\.gz|\.bz2|\.zst)?$", path.name.lower())
-    return ".parquet" if path.is_dir() else (match[1] or match[0]) if match else ""
+    if path.is_dir():
+        return ".parquet"
+    match = re.search(_TABLE_SUFFIX, path.name.lower())
+    return match[0] if match else ""
 
 
 def fold(name: str) -> str:
@@ -59,19 +67,27 @@ def kind(name: str, multilabel: bool = False) -> str:
 
 def score_stem(name: str) -> str:
     """The word that marks a score, if any: "logit" for `logit`, `logit[3]` or `cat_logit`."""
-    matches = (re.fullmatch(pattern, fold(name)) for pattern in (f"(?P<stem>{_SCORE})", *_MARKED))
+    patterns = (f"(?P<stem>{_SCORE})", rf"(.*[_.\s])?(?P<stem>{_LOG_PROBABILITY})", *_MARKED)
+    matches = (re.fullmatch(pattern, fold(name)) for pattern in patterns)
     return next((match["stem"] for match in matches if match), "")
 
 
 def says_probabilities(name: str) -> bool | None:
     """True for a name of probabilities, False for one of logits, and None if it does not say."""
     stem = score_stem(name)
-    return False if "log" in stem else "prob" in stem or kind(name) == "confidence" or None
+    if "log" in stem:
+        return False
+    return True if "prob" in stem or kind(name) == "confidence" else None
+
+
+def says_log_probabilities(name: str) -> bool:
+    return bool(re.search(_LOG_PROBABILITY, score_stem(name)))
 
 
 def holding(name: str, probabilities: bool) -> str:
     """A name that says what its column holds: `prob_cat` for `logit_cat`, `score_cat` or `cat`."""
-    word, stem = "prob" if probabilities else "logit", re.escape(score_stem(name))
+    word = "prob" if probabilities else "logit"
+    stem = score_stem(name)
     renamed, count = re.subn(rf"(?i)^\s*{stem}(?![a-z])|{stem}\s*$", word, name, count=1)
     return renamed if stem and count else f"{word}_{name.strip()}"
 
@@ -94,12 +110,14 @@ def bare(name: str, spell: Callable[[str], str] = fold) -> str:
 def find(wanted: Sequence[str], among: Sequence[str]) -> list[int]:
     """Where each name is: as it is spelled, or else by `fold` or `bare`. -1 unless one fits."""
     found = [-1] * len(wanted)
-    for spell, theirs in ((str.strip,) * 2, (fold, fold), (fold, bare), (bare, fold), (bare, bare)):
+    spellings: list = [(str.strip, str.strip), *itertools.product((fold, bare), repeat=2)]
+    for spell_wanted, spell_among in spellings:
         places: dict[str, int] = {}
-        for place, name in enumerate(map(theirs, among)):
+        for place, name in enumerate(map(spell_among, among)):
             places[name] = -1 if name in places else place
         for i, name in enumerate(wanted):
-            found[i] = places.get(spell(name), -1) if found[i] < 0 else found[i]
+            if found[i] < 0:
+                found[i] = places.get(spell_wanted(name), -1)
     return found
 
 

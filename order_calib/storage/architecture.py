@@ -24,7 +24,7 @@ KEYWORDS: dict[type[torch.nn.Module], list[str]] = {
     kind: keywords.split()
     for kind, keywords in {
         Calibrator: "map num_classes dim binary probabilities multilabel mask_doublings "
-        "class_names proportions lookalike_share",
+        "class_names proportions lookalike_share score_column",
         Proportions: "choices classes adapted slope",
         RankSlopes: "num_classes head sizes by_class",
         Curves: "num_labels num_knots",

@@ -17,11 +17,13 @@ import torch
 import order_calib as oc
 from order_calib.cli import data
 from order_calib.cli.main import main
+from order_calib.runtime import backends
 from tests.samples import miscalibrated
 
 X, LABELS = miscalibrated(200, 3)
 ARRAYS = {"logits": X.numpy(), "labels": LABELS.numpy()}
 NAMES, HALVES = np.array(["a", "b", "c"]), (slice(100), slice(100, None))
+NO_MEMORY = "There is not enough memory. Give the command fewer rows at a time."
 TEMPERATURE = oc.fit(X, LABELS, method="temperature").report.temperature
 
 
@@ -363,12 +365,18 @@ def split_archive(val, test, kind="logits"):
             lambda: f"fit {split_archive(X, X.softmax(1), 'probs')} -o out",
             "'test_probs' in bad.npz holds probabilities",
         ),
-        (lambda: f"fit {split_archive(X, X.softmax(1))} -o out", "look like probabilities"),
+        (
+            lambda: f"fit {split_archive(X, X.softmax(1))} -o out",
+            "suggests that these are probabilities",
+        ),
         (
             lambda: f"fit {split_archive(X.softmax(1), X)} -o out --probabilities",
             "same kind as 'val_logits'",
         ),
-        (lambda: f"apply out {saved(logits=X.softmax(1))} -o a.npy", "look like probabilities"),
+        (
+            lambda: f"apply out {saved(logits=X.softmax(1))} -o a.npy",
+            "suggests that these are probabilities",
+        ),
         (lambda: f"evaluate out {saved(logits=X.softmax(1), labels=LABELS)}", "--logits"),
         (lambda: Path("out").chmod(0o444) or "fit data.npz -o out", "out: it is read-only"),
         (
@@ -391,6 +399,13 @@ def split_archive(val, test, kind="logits"):
             lambda: f"fit {table('a,b,c,y,w', '{0},{1},{2},{3},-1')} -o out --weight-column w",
             "line 2 has a sample weight that is negative",
         ),
+        (lambda: "apply out data.npz -o a.jsonl", "must end in .npy"),
+        (lambda: f"fit {saved(logits=X, labels=1 * (X > 0))} -o out", "pass --multilabel."),
+        (lambda: f"fit {saved(logits=X.T, labels=LABELS * 0)} -o out", "Check that --dim names"),
+        (
+            lambda: f"fit {saved(logits=X.where(X < 0, -torch.inf) - 1, labels=LABELS)} -o out",
+            "bad.npz: row ",
+        ),
         (lambda: "export out -o model.bin", "must end in .onnx"),
     ],
 )
@@ -408,6 +423,7 @@ def test_a_mistake_gives_one_line_and_overwrites_nothing(run, line, message):
     ("error", "status", "message"),
     [
         (KeyboardInterrupt(), 130, "interrupted."),
+        (MemoryError(), 1, f"error: {NO_MEMORY}"),
         (OSError(28, "No space left", ".draft"), 1, "error: Cannot write a.npy: No space left."),
     ],
 )
@@ -425,6 +441,24 @@ def test_a_write_that_stops_gives_one_line_and_leaves_the_old_file(
     assert Path("a.npy").read_text() == "old" and len(list(Path().iterdir())) == 3
 
 
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60), lambda: np.empty(2**59)])
+@pytest.mark.parametrize("step", [(np, "load"), (oc, "fit")])
+def test_running_out_of_memory_gives_one_line(run, monkeypatch, allocate, step):
+    monkeypatch.setattr(*step, lambda *args, **options: allocate())
+    assert run("fit data.npz -o out") == (1, "", f"order-calib: error: {NO_MEMORY}\n")
+
+
+def test_a_name_in_an_error_is_left_as_it_is(run):
+    error = run("fit data.npz -o max_rows=ignore_index/out")[2]
+    assert "Cannot write max_rows=ignore_index/out" in error
+
+
+def test_the_reports_notes_name_the_commands_options(run):
+    x, labels = miscalibrated(3000, 3)
+    printed = run(f"fit {saved(logits=x + 3 * torch.arange(3), labels=labels)} -o a --max-rows 999")
+    assert "--no-keep-predictions" in printed[1] and "--max-rows" in printed[1]
+
+
 def test_json_has_no_infinity(run):
     sure = torch.eye(3)[X.argmax(1)]
     run(f"fit {saved(probs=sure, labels=LABELS)} -o out --method temperature")
@@ -437,20 +471,38 @@ def test_only_a_table_imports_pyarrow():
     subprocess.check_call([sys.executable, "-c", code])
 
 
+# Each is a module that makes the command say when it has reached some point, and wait there.
+WAITS = {
+    "start-up": ("torch.py", "import time; print(flush=True); time.sleep(60)"),
+    "writing": (
+        "sitecustomize.py",
+        "import numpy, time\n"
+        "def save(path, _): path.write_text('half'); print(flush=True); time.sleep(60)\n"
+        "numpy.save = save",
+    ),
+}
+
+
 @pytest.mark.skipif(os.name != "posix", reason="it sends a signal")
-def test_ctrl_c_during_start_up_prints_one_line(tmp_path):
-    (tmp_path / "torch.py").write_text("import time; print(flush=True); time.sleep(60)")
-    paths = os.pathsep.join([str(tmp_path), str(Path(oc.__file__).parents[1])])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("moment", WAITS)
+def test_a_signal_prints_one_line_and_leaves_no_file(run, tmp_path_factory, moment, number):
+    run("fit data.npz -o out --method temperature")
+    modules, (name, code) = tmp_path_factory.mktemp("modules"), WAITS[moment]
+    (modules / name).write_text(code)
+    paths = os.pathsep.join([str(modules), str(Path(oc.__file__).parents[1])])
     with subprocess.Popen(
-        [sys.executable, "-m", "order_calib", "check"],
+        [sys.executable, "-m", "order_calib", "apply", "out", "data.npz", "-o", "a.npy"],
         env=os.environ | {"PYTHONPATH": paths},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert (process.stderr.read(), process.wait()) == (b"order-calib: interrupted.\n", 130)
+        process.send_signal(number)
+        assert process.stderr.read() == b"order-calib: interrupted.\n"
+        assert process.wait() == 128 + number
+    assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "out"]
 
 
 def test_check_passes_as_a_module():
@@ -463,7 +515,7 @@ def test_check_notices_wrong_kernels(run, monkeypatch):
         def __getattr__(self, name):
             return lambda *args: 0
 
-    monkeypatch.setattr(oc.backends, "available", lambda: [oc.backends.Backend("idle", Idle())])
+    monkeypatch.setattr(backends, "available", lambda: [backends.Backend("idle", Idle())])
     status, out, _ = run("check")
     assert status == 1 and out.endswith("FAILED.\n")
 

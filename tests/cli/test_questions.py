@@ -116,3 +116,63 @@ def test_an_audit_promises_nothing_for_a_score_that_is_no_better_than_chance(run
     assert not json.loads(run(f"evaluate {name} --json")[1])["likely_to_help"]
     assert "no better than chance" in run(f"evaluate {name}")[1]
     assert "is likely to help" in run(f"evaluate {table(label=Y, prob=Q**8)}")[1]
+
+
+@pytest.mark.parametrize("name", ["logprob", "log_prob", "avg_logprob", "Mean Log Probability"])
+def test_a_lone_log_probability_is_no_log_odds(run, name):
+    assert nll(run, table(**{name: np.log(Q)}, label=Y)) == NLL
+    assert nll(run, "t.csv --probabilities") == NLL
+    assert nll(run, "t.csv --logits") == pytest.approx(oc.metrics.nll(np.log(Q), Y))
+    assert "logarithms of probabilities" in run("fit t.csv -o out")[1]
+    assert nll(run, "out t.csv") == NLL
+    run("apply out t.csv -o a.csv --proba")
+    found = pd.read_csv("a.csv").iloc[:, 0]
+    np.testing.assert_allclose(found, oc.fit(Q, Y, probabilities=True).predict_proba(Q), atol=1e-6)
+    assert found.name.lower().endswith("prob") and "log" not in found.name.lower()
+    error = run(f"evaluate {table(**{name: LOGIT}, label=Y)}")[2]
+    assert "logarithms, by its name" in error and "--logits" in error
+
+
+def test_log_probabilities_stand_alone_for_each_label_and_not_among_classes(run):
+    logs = {"logprob_a": np.log(1 - Q), "logprob_b": np.log(Q)}
+    assert nll(run, f"{table(**logs, y_a=1 - Y, y_b=Y)} --multilabel") == NLL
+    assert nll(run, table(**logs, y=Y)) == NLL
+    assert run("fit t.csv -o out")[0] == 0 and not oc.load("out").probabilities
+
+
+def test_a_score_for_each_token_is_not_taken_for_classes(run):
+    rows = pd.DataFrame({"logprob": np.log(Q), "label": Y})
+    rows["logprobs"] = [[-0.5] * (2 + i % 3) for i in range(len(Y))]
+    rows.to_parquet("t.parquet")
+    assert nll(run, "t.parquet") == NLL
+
+
+@pytest.mark.parametrize("names", [None, ("ham", "spam")])
+def test_the_column_of_one_score_is_stored_apart_from_its_classes(run, names):
+    option = "--class-names ham,spam" if names else ""
+    run(f"fit {table(svm=LOGIT, label=SPAM if names else Y)} -o out {option}")
+    calibrator = oc.load("out")
+    assert (calibrator.score_column, calibrator.class_names) == ("svm", names)
+    assert oc.adapt(calibrator, 0.1).score_column == "svm"
+    assert nll(run, f"out {table(mlp=-LOGIT, svm=LOGIT, label=SPAM if names else Y)}") == NLL
+
+
+@pytest.mark.parametrize(
+    ("column", "scores", "labels", "written"),
+    [
+        ("svm", LOGIT, Y, "svm"),
+        ("logprob", np.log(Q), Y, "logit"),
+        ("prob_spam", Q, SPAM, "logit_spam"),
+    ],
+)
+def test_a_version_3_calibrator_finds_its_column_and_reads_it_as_it_was_fitted(
+    run, column, scores, labels, written
+):
+    path = Path(__file__).parents[1] / "fixtures" / "v3" / f"column-{column}.safetensors"
+    stored = oc.load(path)
+    assert (stored.score_column, stored.class_names) == (column, (f"not {column}", column))
+    name = table(other=LOGIT / 2, **{column: scores}, label=labels)
+    assert run(f"apply {path} {name} -o a.csv")[0] == 0
+    np.testing.assert_allclose(pd.read_csv("a.csv")[written], stored(scores))
+    after = json.loads(run(f"evaluate {path} {name} --json")[1])["after"]["nll"]
+    assert after == pytest.approx(oc.metrics.nll(stored(scores), Y))

@@ -4,6 +4,7 @@ import csv
 import datetime
 import decimal
 import itertools
+import json
 import random
 from pathlib import Path
 
@@ -67,13 +68,6 @@ def as_text(cells):
     return spelled(cells).to_pylist()
 
 
-def as_exact_numbers(cells):
-    return [
-        decimal.Decimal(c) if c.strip().lower() not in ("", "nan") else c.strip().lower()
-        for c in cells
-    ]
-
-
 def save(table, path):
     if path.suffix == ".parquet":
         return pq.write_table(table, path)
@@ -93,13 +87,9 @@ def test_other_cells_are_unchanged(source, target):
         assert [column.name for column in split.table.columns] == table.column_names, seed
         for column in (c for c in split.table.columns if c.name not in CLASSES):
             before = table[column.name].combine_chunks()
-            found, expected = as_text(column.cells), as_text(before)
-            is_number = pa.types.is_floating(column.cells.type) or column.cells.type == pa.int64()
-            if is_number and source != ".parquet":  # the text 1.50 is the number 1.5
-                found, expected = as_exact_numbers(found), as_exact_numbers(expected)
-                assert "007" not in as_text(before), seed
-            assert found == expected, seed
-            assert column.cells.type == before.type or {source, target} != {".parquet"}, seed
+            assert as_text(column.cells) == as_text(before), seed
+            if source == target == ".parquet":
+                assert column.cells.type == pq.read_table("in.parquet")[column.name].type, seed
 
 
 def test_text_takes_a_type_in_parquet_only_where_nothing_is_lost():
@@ -114,6 +104,91 @@ def test_text_takes_a_type_in_parquet_only_where_nothing_is_lost():
         "id": [9007199254740993, None],
         "ok": [True, False],
     }
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        *[(cells, cells) for cells in (["1.10", "1.2"], ["12e3", "5"], ["1", "1.0"], ["+1", "2"])],
+        (["0x10", "5"], ["0x10", "5"]),
+        (["True", "true"], ["True", "true"]),
+        (["1.0", "1e-05"], [1, 1e-5]),
+        (["1", "2.5"], [1, 2.5]),
+        (["TRUE", "FALSE"], [True, False]),
+        (["18446744073709551615", "0"], [2**64 - 1, 0]),
+    ],
+)
+@pytest.mark.parametrize("mark", ".,")
+def test_text_is_a_number_only_if_that_is_written_as_the_same_text(cells, expected, mark):
+    lines = ["a;b;c;kept", *(f"1.5;2.5;3.5;{cell}" for cell in cells)]
+    Path("in.csv").write_text("\n".join(lines).replace(".", mark))
+    expected = [cell.replace(".", mark) if isinstance(cell, str) else cell for cell in expected]
+    for name in ("out.parquet", "out.npz"):
+        assert main(["apply", "calibrator", "in.csv", "-o", name]) == 0
+    assert pq.read_table("out.parquet")["kept"].to_pylist() == expected
+    assert np.load("out.npz")["kept"].tolist() == expected
+
+
+def test_weights_are_numbers_in_an_archive_however_they_are_written():
+    Path("in.csv").write_text("a,b,c,sample_weight\n1,2,3,1.50\n3,1,2,2.00\n")
+    main(["apply", "calibrator", "in.csv", "-o", "out.npz"])
+    assert np.load("out.npz")["sample_weight"].tolist() == [1.5, 2]
+
+
+@pytest.mark.parametrize("stored_inside", [False, True])
+def test_a_partition_keeps_its_text(stored_inside):
+    folders = ["day=007/n=2/who=a%2Fb", "day=12/n=10/who=__HIVE_DEFAULT_PARTITION__"]
+    for folder, n in zip(folders, [2, 10], strict=True):
+        Path("parts", folder).mkdir(parents=True)
+        part = {"a": [1.0], "b": [2.0], "c": [3.0]} | ({"n": [n]} if stored_inside else {})
+        pq.write_table(pa.table(part), f"parts/{folder}/0.parquet")
+    assert main(["apply", "calibrator", "parts", "-o", "out.parquet"]) == 0
+    found = pq.read_table("out.parquet").drop_columns(CLASSES).to_pydict()
+    assert found == {"day": ["007", "12"], "n": [2, 10], "who": ["a/b", None]}
+
+
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="Parquet has no views there")
+def test_a_string_view_comes_out_as_one():
+    notes = pa.array(["x", None, "a text too long to lie in the view"], pa.string_view())
+    table = pa.table({name: [1.0, None, 2.0] for name in CLASSES} | {"note": notes})
+    pq.write_table(table, "in.parquet")
+    for name in ("out.parquet", "out.csv"):
+        assert main(["apply", "calibrator", "in.parquet", "-o", name]) == 0
+    assert pq.read_table("out.parquet")["note"] == table["note"]
+    assert pd.read_csv("out.csv").note[2] == notes[2].as_py()
+
+
+def test_json_lines_keep_their_text_and_long_ids():
+    kept = {"day": ["2024-01-02", "2024-01-03"], "id": [2**64 - 1, 2**64 - 2], "answer": ["B", 3]}
+    rows = [{"logits": [1, 2.5, 3], **{key: kept[key][i] for key in kept}} for i in (0, 1)]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert main(["apply", "calibrator", "in.jsonl", "-o", "out.csv"]) == 0
+    found = pd.read_csv("out.csv", dtype=str)
+    assert {key: found[key].tolist() for key in kept} == {k: [*map(str, kept[k])] for k in kept}
+
+
+@pytest.mark.parametrize("name", ["logits", "probs"])
+def test_lists_of_different_lengths_are_padded_with_masks_and_keep_their_lengths(name):
+    x, labels = miscalibrated(300, 4)
+    lengths = (labels + 1).clamp(min=2)
+    padded = x.double().masked_fill(torch.arange(4) >= lengths[:, None], -torch.inf)
+    scores = padded.softmax(1) if name == "probs" else padded
+    lists = [row[:length].tolist() for row, length in zip(scores, lengths, strict=True)]
+    tokens = [[7] * length for length in lengths]
+    table = pa.table(
+        {name: lists, "input_ids": tokens, "loss": x[:, 0].numpy(), "y": labels.numpy()}
+    )
+    pq.write_table(table, "in.parquet")
+    assert main(["fit", "in.parquet", "-o", "fitted", "--method", "temperature"]) == 0
+    expected = oc.fit(padded, labels, method="temperature").predict_proba(padded)[lengths < 4]
+
+    pq.write_table(table.filter((lengths < 4).numpy()), "short.parquet")
+    for output in ("out.parquet", "out.npy"):
+        assert main(["apply", "fitted", "short.parquet", "-o", output, "--proba"]) == 0
+    np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-5)
+    found = pq.read_table("out.parquet").column(0).to_pylist()
+    assert list(map(len, found)) == lengths[lengths < 4].tolist()
+    np.testing.assert_allclose(np.concatenate(found), expected[expected > 0], atol=1e-5)
 
 
 @pytest.mark.parametrize("index", [list("xyz"), pd.RangeIndex(3)])

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -318,8 +320,8 @@ def test_the_positive_class_is_never_guessed(read):
 def test_every_role_is_read(read):
     extras = {"id": IDS, "sample_weight": P[:, 0], "patient": ["b", "a", "b"] * 30, "note": "x"}
     split = read(CLEAN.assign(**extras), groups=["patient"])
-    np.testing.assert_array_equal(split.weighting()["sample_weight"], P[:, 0])
-    assert split.weighting()["groups"].tolist() == extras["patient"]
+    np.testing.assert_array_equal(split.arrays["sample_weight"], P[:, 0])
+    assert split.arrays["groups"].tolist() == extras["patient"]
     assert split.read_as == {
         "scores": ["plane", "car", "bird"],
         "labels": ["label"],
@@ -363,3 +365,67 @@ def test_compressed_text_and_a_folder_of_parts(tmp_path, name):
         CLEAN.assign(day=np.arange(90) // 30).to_csv(tmp_path / name, index=False)
     split = data.read(tmp_path / name, Request(columns={"groups": ["day"]}))[""]
     assert torch.equal(split.scores, torch.tensor(X)) and split.labels.tolist() == Y.tolist()
+
+
+def assert_clean_rows(path, **options):
+    split = data.read(path, Request(**options))[""]
+    assert torch.equal(split.scores, torch.tensor(X)) and split.labels.tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("name", ["part.{}.parquet", "shard={}/data.parquet"])
+def test_parts_are_read_in_the_order_of_their_numbers(tmp_path, name):
+    for number, rows in enumerate(np.split(np.arange(90), 15)):
+        path = tmp_path / "parts" / name.format(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        SCORES.iloc[rows].to_parquet(path, index=False)
+    np.save(tmp_path / "labels.npy", Y)
+    assert_clean_rows(
+        tmp_path / "parts", labels=tmp_path / "labels.npy", columns={"scores": ["0,1,2"]}
+    )
+
+
+def test_parts_may_differ_in_the_size_of_their_strings(tmp_path):
+    for number, kind in enumerate([pa.string(), pa.large_string()]):
+        rows = slice(45 * number, 45 * (number + 1))
+        part = {"logits": list(X[rows]), "id": pa.array(IDS[rows], kind), "label": Y[rows]}
+        pq.write_table(pa.table(part), tmp_path / f"{number}.parquet")
+    assert_clean_rows(tmp_path)
+
+
+def test_scores_may_be_tensors_of_one_axis(tmp_path):
+    for name, shape in [("rows.parquet", (90, 3)), ("images.parquet", (90, 3, 1, 1))]:
+        tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(X.reshape(shape))
+        pq.write_table(pa.table({"logits": tensors, "label": Y}), tmp_path / name)
+    assert_clean_rows(tmp_path / "rows.parquet")
+    with pytest.raises(ValueError, match="has no scores"):
+        data.read(tmp_path / "images.parquet")
+
+
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="Parquet has no views there")
+def test_labels_and_ids_may_be_string_views(tmp_path):
+    ids, words = (pa.array(list(cells), pa.string_view()) for cells in (IDS, CLASSES[Y]))
+    pq.write_table(pa.table(SCORES).append_column("id", ids), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"id": ids, "label": words}), tmp_path / "b.parquet")
+    assert_clean_rows(tmp_path / "a.parquet", labels=tmp_path / "b.parquet")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+@pytest.mark.parametrize("frame", [CLEAN, pd.DataFrame({"id": IDS, "logits": list(X), "y": Y})])
+def test_json_lines(tmp_path, name, frame):
+    frame.to_json(tmp_path / name, orient="records", lines=True)
+    assert_clean_rows(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"logits": [1.5, 2', "line 3 is not one JSON object"),
+        ("[1.5, 2]", "line 3 is not one JSON object"),
+        ('{"logits": [1.5, null], "y": 0}', "line 3 has '.1.5, null.' in column 'logits'"),
+        ('{"logits": [1.5, 2], "y": 5}', "line 3 has the label '5'"),
+    ],
+)
+def test_a_bad_json_line_is_named(tmp_path, line, message):
+    (tmp_path / "a.jsonl").write_text(f'{{"logits": [0.5, 2], "y": 1}}\n\n{line}\n')
+    with pytest.raises(ValueError, match=message):
+        data.read(tmp_path / "a.jsonl")

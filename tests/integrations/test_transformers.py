@@ -2,8 +2,10 @@ import copy
 import gc
 import math
 import pickle
+import tempfile
 import threading
 import weakref
+from pathlib import Path
 
 import accelerate
 import peft
@@ -46,7 +48,9 @@ def classifier(**options):
 
 
 def tokenizer():
-    return transformers.DistilBertTokenizer({word: i for i, word in enumerate(WORDS)})
+    with tempfile.TemporaryDirectory() as folder:  # every release of transformers reads this
+        Path(folder, "vocab.txt").write_text("\n".join(WORDS))
+        return transformers.DistilBertTokenizer.from_pretrained(folder)
 
 
 def generate(model, *processors, **options):

@@ -1,1 +1,1 @@
-"""Text and Parquet tables. Nothing else in the package imports pyarrow."""
+"""Tables: text, JSON lines and Parquet. Nothing else in the package imports pyarrow."""

@@ -6,17 +6,22 @@ import numpy as np
 
 from order_calib.cli import names
 from order_calib.cli.split import Request, Split
-from order_calib.cli.tables.roles import listed, option, question
-from order_calib.cli.tables.table import Column, Table
+from order_calib.cli.tables.options import option, question
+from order_calib.cli.tables.table import Column, Table, listed
+
+# A column of the scores' table, and one of the labels' table that holds the same ids.
+Pair = tuple[Column, Column]
 
 
 def join(split: Split, labels: Table, request: Request) -> np.ndarray:
     """For each row of scores, the place of its row of labels."""
-    left, right = _keys(split.table, labels, request) if split.table else ([], [])
-    split.notes.append(f"Labels are joined on {listed(left)}." if left else "Labels are in order.")
-    if not left:
+    keys = _keys(split.table, labels, request) if split.table else []
+    if not keys:
+        split.notes.append("Labels are in order.")
         return _in_order(split, labels)
-    wanted, offered = _cells(left), _cells(right)
+    left, right = zip(*keys, strict=True)
+    split.notes.append(f"Labels are joined on {listed(left)}.")
+    wanted, offered = _ids(*left), _ids(*right)
     if wanted == offered:
         return np.arange(len(wanted))
     places = {key: row for row, key in enumerate(offered)}
@@ -29,13 +34,15 @@ def join(split: Split, labels: Table, request: Request) -> np.ndarray:
 
 def _in_order(split: Split, labels: Table) -> np.ndarray:
     """A label may be blank, and a lone header may look like a label."""
-    count, found = len(split.scores), len(labels.filled)
+    count = len(split.scores)
+    found = len(labels.filled)
     gap = split.table.gap if split.table else ""
     if len(labels.rows) == count and not gap:
         return labels.rows
     if found == count + 1 and len(labels.columns) == 1 and not (labels.has_header or gap):
         first, *rest = labels.columns[0].text()
-        if first == "0" or not (first in rest or names.NUMBER.fullmatch(first)):
+        could_be_a_label = first in rest or names.NUMBER.fullmatch(first)
+        if first == "0" or not could_be_a_label:  # pandas writes 0 over a column with no name
             split.notes.append(f"The first line of {labels.path} is a header.")
             return np.arange(1, found)
     if found != count or (gap and labels.gap and (split.table.filled != labels.filled).any()):
@@ -46,29 +53,34 @@ def _in_order(split: Split, labels: Table) -> np.ndarray:
     return np.arange(count)
 
 
-def _keys(scores: Table, labels: Table, request: Request) -> tuple[list[Column], list[Column]]:
-    """The columns of each table that tell which example a row is."""
+def _keys(scores: Table, labels: Table, request: Request) -> list[Pair]:
+    """The columns that tell which example a row is."""
     left, right = scores.roles["ids"], labels.roles["ids"]
-    if request.columns.get("ids"):
+    if "ids" in request.columns:
         if len(left) != len(right):
             raise ValueError("--id-column must name a column of each table, as in file,name.")
-        return left, right
+        return list(zip(left, right, strict=True))
     pairs = list(itertools.product(left + scores.free(), right + labels.free()))
-    named = [pair for pair in pairs if all(names.kind(c.name) != "row numbers" for c in pair)]
+    named = [(a, b) for a, b in pairs if "row numbers" not in map(names.kind, (a.name, b.name))]
     shared = [(a, b) for a, b in named if names.fold(a.name) == names.fold(b.name)]
     ids = [(a, b) for a, b in named if a in left and b in right]
-    for keys in ([pair for pair in ids if pair in shared], shared, ids * (len(ids) == 1)):
-        if len(set(_cells([b for _, b in keys]))) == len(labels.filled):
-            return [a for a, _ in keys], [b for _, b in keys]
+    # Of these, take the first that tells all the rows of labels apart.
+    shared_ids = [pair for pair in ids if pair in shared]
+    for keys in (shared_ids, shared, ids if len(ids) == 1 else []):
+        if len(set(_ids(*(b for _, b in keys)))) == len(labels.filled):
+            return keys
     for a, b in pairs:
         wanted, offered = list(a.text()), list(b.text())
         could_be_ids = (a in left and b in right) or set(wanted) <= set(offered)
         if could_be_ids and wanted != offered and any(wanted) and (a, b) not in shared:
-            both = f"{option('ids', scores, a)} {option('ids', labels, b)} (if so)"
-            text = f"does {a.name!r} hold the same ids as {b.name!r} of {labels.path}?"
-            raise question(scores, text, [both, f"{option('not used', scores, a)} (for the order)"])
-    return [a for a, _ in shared], [b for _, b in shared]
+            raise question(
+                scores,
+                f"does {a.name!r} hold the same ids as {b.name!r} of {labels.path}?",
+                f"{option('ids', scores, a)} {option('ids', labels, b)} (if so)",
+                f"{option('not used', scores, a)} (for the order)",
+            )
+    return shared
 
 
-def _cells(columns: list[Column]) -> list[tuple[str, ...]]:
-    return list(zip(*(column.text() for column in columns), strict=True))
+def _ids(*columns: Column) -> list[tuple[str, ...]]:
+    return list(zip(*map(Column.text, columns), strict=True))

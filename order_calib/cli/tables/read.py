@@ -7,79 +7,95 @@ import torch
 
 from order_calib.cli import labels, names
 from order_calib.cli.split import Request, Split
-from order_calib.cli.tables import parquet, roles, text
+from order_calib.cli.tables import json_lines, parquet, roles, text
 from order_calib.cli.tables.join import join
-from order_calib.cli.tables.roles import by_name, by_number, listed, option, question
-from order_calib.cli.tables.table import Column, Table, titles
+from order_calib.cli.tables.options import by_name, by_number, option, question
+from order_calib.cli.tables.table import Column, Table, listed, names_of, titles
 
 
-def read(path: Path, request: Request, split: Split | None, given: np.ndarray | None) -> Split:
-    """`split` and `given` are any scores and labels from archives. The rest comes from tables."""
-    paths = [None if split else path, request.labels if given is None else None]
-    tables = [_open(each, request.encoding) for each in paths if each]
+def read(path: Path, request: Request, split: Split | None, truth: np.ndarray | None) -> Split:
+    """`split` and `truth` are any scores and labels from archives. The rest comes from tables."""
+    tables = [] if split else [_open(path, request.encoding)]
+    if request.labels and truth is None:
+        tables.append(_open(request.labels, request.encoding))
     for table in tables:
         roles.name_roles(table, tables, request)
-    split = split or _scores(tables[0], tables[-1].roles["labels"], given, request)
-    found, segments = dict[str, list[Column]](), tables[0].roles["segments"]
-    for table in tables:
-        rows = None if table is split.table else join(split, table, request)
-        unused = [c for c in table.roles["not used"] + table.free() if c not in segments]
-        where = "" if rows is None else f" in {table.path.name}"
-        for role, own in (table.roles | {"not used": unused}).items():
-            if own and (rows is None or role not in ("ids", "not used")):
-                found[role] = own if rows is None else [column.take(rows) for column in own]
-                shown = titles(own) if role == "scores" else [column.name for column in own]
-                split.read_as[role] = [name + where for name in shown]
+    split = split or _split(tables[0], tables[-1].roles["labels"], truth, request)
+
+    found: dict[str, list[Column]] = {}
+    if own := split.table:
+        unused = [c for c in own.roles["not used"] + own.free() if c not in own.roles["segments"]]
+        for role, columns in (own.roles | {"not used": unused}).items():
+            if columns:
+                found[role] = columns
+                split.read_as[role] = titles(columns) if role == "scores" else names_of(columns)
+    if (other := tables[-1]) is not own:
+        rows = join(split, other, request)
+        for role, columns in other.roles.items():
+            if columns and role not in ("ids", "not used"):
+                found[role] = [column.take(rows) for column in columns]
+                split.read_as[role] = [f"{c.name} in {other.path.name}" for c in columns]
+
     if "labels" in found and (request.scored or request.labels):
-        columns = _in_class_order(found["labels"], split) if request.multilabel else found["labels"]
-        cells = [c.text() if request.scored else parquet.as_array(c) for c in columns]
-        split.arrays["labels"] = np.column_stack(cells) if request.multilabel else cells[0]
-    for role, name in (("weights", "sample_weight"), ("groups", "groups"), ("segments", "by")):
-        for column in found.get(role, ()) if request.scored else ():
-            split.arrays[name] = column.numbers if role == "weights" else column.text()
-    if "predictions" in found and request.scored:
-        said = found["predictions"][0].text()
-        split.arrays["labels"] = labels.right_or_wrong(split.arrays["labels"], said, request)
+        as_array = Column.text if request.scored else parquet.as_array
+        if request.multilabel:
+            columns = _in_class_order(found["labels"], split)
+            split.arrays["labels"] = np.column_stack(list(map(as_array, columns)))
+        else:
+            split.arrays["labels"] = as_array(found["labels"][0])
+    if request.scored:
+        for role, (column, *_) in found.items():
+            if role == "weights":
+                split.arrays["sample_weight"] = column.numbers
+            elif role in ("groups", "segments"):
+                split.arrays[role] = column.text()
+            elif role == "predictions":
+                truth = split.arrays["labels"]
+                split.arrays["labels"] = labels.right_or_wrong(truth, column.text(), request)
     return split
 
 
 def _open(path: Path, encoding: str | None) -> Table:
+    kind = names.table_format(path)
     try:
-        is_parquet = names.table_format(path) == ".parquet"
-        return parquet.read(path) if is_parquet else text.read(path, encoding)
-    except (OSError, ValueError) as error:
+        if kind == ".parquet":
+            return parquet.read(path)
+        reader = json_lines.read if kind == ".jsonl" else text.read
+        return reader(path, text.lines_of(path, encoding))
+    except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request: Request) -> Split:
-    if request.scored and not truth and given is None:
-        ways = f"Name their file after it, or one of {listed(table.columns)} with --label-column."
-        raise ValueError(f"{table.path} has no labels. {ways}")
-    seen = [column.name for column in truth]
-    if not request.multilabel and (truth or given is not None):
-        words = labels.distinct(truth[0].text() if given is None else given)[0]
-        seen = sorted(set(words.tolist()) - {*labels.BLANK, str(request.ignore_index)})
+def _split(
+    table: Table, of_labels: list[Column], truth: np.ndarray | None, request: Request
+) -> Split:
+    """The table's scores. The labels help to find them, and are some columns or else `truth`."""
+    if request.scored and not of_labels and truth is None:
+        raise ValueError(
+            f"{table.path} has no labels. Name their file after it, or one of "
+            f"{listed(table.columns)} with --label-column."
+        )
+    seen = names_of(of_labels)
+    if not request.multilabel and (of_labels or truth is not None):
+        words, _ = labels.distinct(of_labels[0].text() if truth is None else truth)
+        seen = sorted(set(words[~labels.left_out(words, request)].tolist()))
     columns = table.roles["scores"] or roles.find_scores(table, request, seen)
-    ordered = by_name(request.known_columns, columns)
-    columns = ordered if len(ordered) == len(columns) else columns
-    table.roles["scores"], own = columns, titles(columns)
-    if len(set(own)) < len(own):
-        raise ValueError(f"{table.path} has two columns named {max(own, key=own.count)!r}.")
-    if {True, False} <= set(map(names.says_probabilities, own)):
-        raise ValueError(f"{listed(columns)} mix logits and probabilities. Name one kind.")
-    for column in columns:
-        wrong = np.isnan(column.numbers).reshape(len(column.cells), -1).any(1)
-        table.refuse(column, wrong, f"which is not a number like -1{column.decimal or '.'}25.")
-    scores = torch.from_numpy(np.column_stack([column.numbers for column in columns]))
-    if given is not None and len(given) != len(scores):
-        raise ValueError(f"There are {len(scores)} rows and {len(given)} labels. {table.gap}")
+    if len(known := by_name(request.known_columns, columns)) == len(columns):
+        columns = known
+    table.roles["scores"] = columns
+    scores = _scores(table, columns, request.known_width)
+    if truth is not None and len(truth) != len(scores):
+        raise ValueError(f"There are {len(scores)} rows and {len(truth)} labels. {table.gap}")
+
+    own = titles(columns)
     split = Split(table.path, scores, all(map(names.says_probabilities, own)), table=table)
     if len(own) > 1 or request.multilabel:
         # A mark is no part of a class's name, unless the labels have it too.
         bare = [names.bare(c.name, str.strip) for c in columns if names.score_stem(c.name)]
-        is_marked = 1 < len(set(bare) - set(own)) == len(own) and not set(own) & set(seen)
-        split.class_names = (bare if is_marked else own) if table.has_header else None
-    elif given is None and _is_confidence(table, request, len(seen)):
+        is_marked = 1 < len(set(bare) - set(own)) == len(own) and set(own).isdisjoint(seen)
+        if table.has_header:
+            split.class_names = bare if is_marked else own
+    elif truth is None and _is_confidence(table, request, len(seen)):
         split.class_names = names.WRONG_AND_RIGHT
         split.notes.append("The score is for whether the prediction is right.")
     if table.roles["predictions"] and split.class_names != names.WRONG_AND_RIGHT:
@@ -87,31 +103,53 @@ def _scores(table: Table, truth: list[Column], given: np.ndarray | None, request
     return split
 
 
+def _scores(table: Table, columns: list[Column], known_width: int) -> torch.Tensor:
+    own = titles(columns)
+    if len(set(own)) < len(own):
+        raise ValueError(f"{table.path} has two columns named {max(own, key=own.count)!r}.")
+    if {True, False} <= set(map(names.says_probabilities, own)):
+        raise ValueError(f"{listed(columns)} mix logits and probabilities. Name one kind.")
+    parts = []
+    for column in columns:
+        if column.is_ragged:
+            column.width = max(column.width, known_width)
+        parts.append(column.scores())
+        reason = f"which is not a number like -1{column.decimal or '.'}25."
+        table.refuse(column, np.isnan(parts[-1]).any(1), reason)
+    return torch.from_numpy(np.hstack(parts))
+
+
 def _is_confidence(table: Table, request: Request, classes: int) -> bool:
     """One score beside predictions is their confidence, unless it may be that of class 1."""
-    own, fitted_so = table.roles, request.class_names == names.WRONG_AND_RIGHT
-    shown = classes > 2 or names.kind(own["scores"][0].name) == "confidence"
-    if fitted_so or (shown and not request.known_width):
-        named = [column for column in table.free() if names.kind(column.name) == "predictions"]
-        is_assumed = named and not (fitted_so or own["predictions"])
-        if is_assumed and classes <= 2 and own["scores"][0].numbers.min() < 0.5:
-            yes, no = (option(role, table, named[0]) for role in ("not used", "predictions"))
-            doubt = "a top class of two is never under 0.5, so is the score for the positive class?"
-            raise question(table, doubt, [f"{yes} (if so)", no])
-        own["predictions"] = own["predictions"] or named
-        if request.scored and (fitted_so or named) and len(own["predictions"]) != 1:
-            raise ValueError(f"{table.path}: name its predictions with --prediction-column.")
-    return bool(own["predictions"])
+    own = table.roles
+    (score,) = own["scores"]
+    was_fitted_so = request.class_names == names.WRONG_AND_RIGHT
+    looks_so = not request.known_width and (classes > 2 or names.kind(score.name) == "confidence")
+    if own["predictions"] or not (was_fitted_so or looks_so):
+        return bool(own["predictions"])
+    named = [column for column in table.free() if names.kind(column.name) == "predictions"]
+    if named and not was_fitted_so and classes <= 2 and score.numbers.min() < 0.5:
+        raise question(
+            table,
+            "a top class of two is never under 0.5, so is the score for the positive class?",
+            f"{option('not used', table, named[0])} (if so)",
+            option("predictions", table, named[0]),
+        )
+    if request.scored and (was_fitted_so or named) and len(named) != 1:
+        raise ValueError(f"{table.path}: name its predictions with --prediction-column.")
+    own["predictions"] = named
+    return bool(named)
 
 
 def _in_class_order(columns: list[Column], split: Split) -> list[Column]:
     """A multi-label table's columns of labels, by their names if the classes have any."""
-    own, classes = [column.name for column in columns], split.class_names or ()
-    order = by_name(classes, columns)
-    partly_named = not order and max(names.find(classes, own), default=-1) >= 0
-    if len(own) != split.scores.shape[-1] or (partly_named and not names.numbers(own)):
+    own = names_of(columns)
+    classes = split.class_names or ()
+    in_order = by_name(classes, columns)
+    is_partly_named = not in_order and max(names.find(classes, own), default=-1) >= 0
+    if len(own) != split.scores.shape[-1] or (is_partly_named and not names.numbers(own)):
         raise ValueError(
             f"The labels {listed(columns)} do not match the scores {split.listed('scores')}. "
             "Name one for each with --label-column."
         )
-    return order or by_number(columns)
+    return in_order or by_number(columns)

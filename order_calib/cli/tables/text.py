@@ -16,12 +16,14 @@ from order_calib.cli.tables.layout import Layout, find_layout, is_number, record
 from order_calib.cli.tables.table import TEXT, Column, Table, matches, spelled
 
 # Rows are Python objects only this many at a time.
-_READ_ROWS, _WRITTEN_ROWS = 512, 2**14
+_READ_ROWS = 512
+_WRITTEN_ROWS = 2**14
 # A spreadsheet runs a cell that starts like this. Apostrophes count, so that ours can be told.
 _FORMULA = r"^['\s\v\pZ]*[-=+@]"
 
 
-def read(path: Path, encoding: str | None) -> Table:
+def lines_of(path: Path, encoding: str | None) -> list[str]:
+    """With their ends, and without blank ones after the last."""
     with pa.input_stream(path) as file:
         data = file.read()
     try:
@@ -31,8 +33,13 @@ def read(path: Path, encoding: str | None) -> Table:
         raise ValueError(f"{error}. Name the encoding, as in --encoding cp1252.") from None
     while lines and not lines[-1].strip(" \r\n"):
         lines.pop()
-    lines[:1] = [line.removeprefix("\ufeff") for line in lines[:1]]
-    # Quotes enclose cells only if they do so throughout the file. Otherwise they are text.
+    if lines:
+        lines[0] = lines[0].removeprefix("\ufeff")
+    return lines
+
+
+def read(path: Path, lines: list[str]) -> Table:
+    """Quotes enclose cells only if they do so throughout the file. Otherwise they are text."""
     try:
         return _table(path, lines, csv.QUOTE_MINIMAL)
     except ValueError:
@@ -42,21 +49,26 @@ def read(path: Path, encoding: str | None) -> Table:
 
 
 def _table(path: Path, lines: list[str], quoting: int) -> Table:
-    layout, starts = find_layout(lines, quoting), list[int]()
-    rows, kind = _rows(lines, layout, starts), pa.large_list(TEXT)
+    layout = find_layout(lines, quoting)
+    starts: list[int] = []
+    rows = _rows(lines, layout, starts)
     batches = iter(lambda: list(itertools.islice(rows, _READ_ROWS)), [])
+    kind = pa.large_list(TEXT)
     cells = pa.chunked_array((pa.array(batch, kind) for batch in batches), kind)
-    header = _as_typed(pa.array(layout.header or map(str, range(layout.width)), TEXT)).to_pylist()
-    arrays = (_as_typed(pc.list_element(cells, i).combine_chunks()) for i in range(layout.width))
-    columns = [Column(*pair, layout.decimal) for pair in zip(header, arrays, strict=True)]
-    unquoted = layout.dialect["delimiter"] * (quoting == csv.QUOTE_NONE)
-    return Table(path, columns, starts, layout.header is not None, unquoted)
+    header = _unguarded(pa.array(layout.header or map(str, range(layout.width)), TEXT))
+    columns = [
+        Column(name, _unguarded(pc.list_element(cells, i).combine_chunks()), layout.decimal)
+        for i, name in enumerate(header.to_pylist())
+    ]
+    unquoted_separator = layout.dialect["delimiter"] if quoting == csv.QUOTE_NONE else ""
+    return Table(path, columns, starts, bool(layout.header), unquoted_separator)
 
 
 def _rows(lines: list[str], layout: Layout, starts: list[int]) -> Iterator[list[str]]:
     """Each row's cells. The line on which it starts is added to `starts`."""
     width = layout.width
-    named = width - (layout.header is not None and not layout.header[-1].strip())
+    # A header that ends in a separator has one more cell than a row needs.
+    needed = width - 1 if layout.header and not layout.header[-1].strip() else width
 
     def is_row(line: str) -> bool:
         cells = line.split(layout.dialect["delimiter"])
@@ -69,7 +81,8 @@ def _rows(lines: list[str], layout: Layout, starts: list[int]) -> Iterator[list[
             # An empty line is no row, unless an empty cell would look the same.
             if width > 1 and not lines[start].strip(" \r\n"):
                 continue
-            if "".join(cells if len(cells) < named else cells[width:]).strip():
+            misplaced = cells if len(cells) < needed else cells[width:]
+            if "".join(misplaced).strip():
                 raise ValueError(
                     f"line {start + 1} has {len(cells)} cells, and the table has {width} columns. "
                     "Only rows may follow the header, and text that holds a separator needs quotes."
@@ -79,35 +92,39 @@ def _rows(lines: list[str], layout: Layout, starts: list[int]) -> Iterator[list[
         yield cells
 
 
-def write(path: Path, columns: Sequence[Column], tabs: bool, source: Table) -> None:
+def write(path: Path, columns: Sequence[Column], source: Table, tabs: bool) -> None:
     # The cells that are kept have the table's decimal mark, so the new ones take it too.
     decimal = source.columns[0].decimal or "."
-    separator = "\t" if tabs else ";" if decimal == "," else ","
-    special = f"[{separator}\r\n" + '"' * (separator != source.unquoted) + "]"
+    separator = ";" if decimal == "," else ","
+    if tabs:
+        separator = "\t"
+    quote = "" if separator == source.unquoted_separator else '"'
+    needs_quotes = f"[{separator}\r\n{quote}]"
 
-    def as_cells(cells: pa.Array) -> pa.Array:
+    def written(cells: pa.Array) -> pa.Array:
         text = spelled(cells)
         if pa.types.is_floating(cells.type):
             return text if decimal == "." else pc.replace_substring(text, ".", decimal)
         text = pc.if_else(_is_formula(text), pc.utf8_replace_slice(text, 0, 0, "'"), text)
         doubled = pc.replace_substring(text, '"', '""')
         quoted = pc.replace_substring_regex(doubled, "(?s)^.+$", r'"\0"')
-        return pc.if_else(pc.match_substring_regex(text, special), quoted, text)
+        return pc.if_else(pc.match_substring_regex(text, needs_quotes), quoted, text)
 
-    starts = range(0, len(source.rows), _WRITTEN_ROWS)
-    parts = ([column.cells[i : i + _WRITTEN_ROWS] for column in columns] for i in starts)
+    blocks = [[pa.array([column.name], TEXT) for column in columns]]
+    for start in range(0, len(source.rows), _WRITTEN_ROWS):
+        blocks.append([column.cells.slice(start, _WRITTEN_ROWS) for column in columns])
     with io.TextIOWrapper(pa.output_stream(path), "utf-8", newline="") as file:
-        for part in itertools.chain([[pa.array([c.name], TEXT) for c in columns]], parts):
-            lines = pc.binary_join_element_wise(*map(as_cells, part), pa.scalar(separator, TEXT))
+        for block in blocks:
+            lines = pc.binary_join_element_wise(*map(written, block), pa.scalar(separator, TEXT))
             file.writelines((line or '""') + "\n" for line in lines.to_pylist())
 
 
 def _is_formula(cells: pa.Array) -> pa.Array:
-    is_number = matches(pc.utf8_trim_whitespace(cells), names.NUMBER.pattern)
-    return pc.and_not(pc.match_substring_regex(cells, _FORMULA), is_number)
+    are_numbers = matches(pc.utf8_trim_whitespace(cells), names.NUMBER.pattern)
+    return pc.and_not(pc.match_substring_regex(cells, _FORMULA), are_numbers)
 
 
-def _as_typed(cells: pa.Array) -> pa.Array:
+def _unguarded(cells: pa.Array) -> pa.Array:
     """Without the apostrophe that keeps a spreadsheet from running a cell."""
     guarded = pc.starts_with(cells, "'")
     if not guarded.true_count:

@@ -1,63 +1,89 @@
 """Writes calibrated scores into the table that they came from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from order_calib.cli import archives, names
+from order_calib.cli import names
 from order_calib.cli.split import Split
 from order_calib.cli.tables import parquet, text
-from order_calib.cli.tables.table import Column, Table
+from order_calib.cli.tables.table import Column, Table, names_of
 
 
-def write(path: Path, kind: str, scores: np.ndarray, holds: bool, split: Split) -> None:
-    """`kind` is the format's suffix, and `holds` whether the scores are probabilities."""
+def write(path: Path, kind: str, scores: np.ndarray, probabilities: bool, split: Split) -> None:
+    """`kind` is the format's suffix, and `probabilities` says what `scores` holds."""
     if scores.ndim > 2:
         raise ValueError(f"A table holds two axes, and these are {scores.shape}. Write .npz.")
-    scores, classes = scores.reshape(len(scores), -1), split.class_names or ()
+    scores = scores.reshape(len(scores), -1)
+    classes = split.class_names or ()
     if len(classes) != scores.shape[1]:
         classes = [f"class_{i}" for i in range(scores.shape[1])]
-    table = split.table or Table(path, list(map(Column, classes, map(pa.array, scores.T))))
+    table = split.table or Table(path, _columns(classes, scores))
     old = table.roles["scores"] or table.columns
     if not table.has_header:
         usual = dict(zip(old + table.roles["labels"], [*classes, "label"], strict=False))
         for column in table.columns:
             column.name = usual.get(column, f"column_{column.name}")
-    new, taken = {c: [c] for c in table.columns}, {c.name for c in set(table.columns) - set(old)}
 
-    def unused(name: str) -> str:
-        name = unused(f"{name}_new") if name in taken else name
-        taken.add(name)
-        return name
-
-    ends = np.cumsum([len(column.parts) for column in old])
-    for column, values in zip(old, np.split(scores, ends[:-1], 1), strict=True):
-        same = holds == split.probabilities and names.says_probabilities(column.name) != (not holds)
-        column.name = unused(column.name if same else names.holding(column.name, holds))
-        new[column] = list(map(Column, column.parts, map(pa.array, values.T)))
-        if kind == ".parquet" and pa.types.is_nested(column.cells.type):
-            new[column] = [Column(column.name, pa.array(list(values)))]
+    # What takes the place of each column.
+    new = {column: [column] for column in table.columns}
+    taken = set(names_of([column for column in new if column not in old]))
+    for column in old:
+        values, scores = np.hsplit(scores, [column.width])
+        name = column.name
+        is_misnamed = names.says_probabilities(name) == (not probabilities)
+        if (
+            probabilities != split.probabilities
+            or is_misnamed
+            or names.says_log_probabilities(name)
+        ):
+            name = names.holding(name, probabilities)
+        column.name = _unused(name, taken)
+        if kind == ".parquet" and column.lengths is not None:
+            lists = [row[:length] for row, length in zip(values, column.lengths, strict=True)]
+            new[column] = [Column(column.name, pa.array(lists))]
+        else:
+            new[column] = _columns(column.titles(), values)
     columns = [column for each in new.values() for column in each]
+
+    # What came from other files follows, if it has one value for each row or each score.
+    rows = len(table.filled)
     for name, cells in split.arrays.items():
-        name = "label" if name == "labels" else name
-        own = [name] if cells.size == len(scores) else [f"{name}_{each}" for each in classes]
-        if cells.size == len(scores) * len(own):
-            columns += map(Column, map(unused, own), map(pa.array, cells.reshape(-1, len(own)).T))
-    columns = [column.take(table.rows) for column in columns]
+        title = "label" if name == "labels" else name
+        own = [title] if cells.size == rows else [f"{title}_{each}" for each in classes]
+        if cells.size == rows * len(own):
+            columns += _columns([_unused(each, taken) for each in own], cells.reshape(rows, -1))
+    if rows < len(table.rows):
+        columns = [column.take(table.rows) for column in columns]
     if kind == ".parquet":
         parquet.write(path, columns, table)
     else:
-        text.write(path, columns, kind == ".tsv", table)
+        text.write(path, columns, table, tabs=kind == ".tsv")
+
+
+def _columns(titles: Sequence[str], values: np.ndarray) -> list[Column]:
+    return list(map(Column, titles, map(pa.array, values.T)))
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """A name that is not yet taken, and from now on is."""
+    while name in taken:
+        name += "_new"
+    taken.add(name)
+    return name
 
 
 def other_columns(split: Split) -> dict[str, np.ndarray]:
     """A table's columns that are no scores, as arrays for an archive."""
-    roles, arrays = split.table.roles, dict[str, np.ndarray]()
-    usual = {tuple(roles[role]): archives.ROLES[role] for role in ("labels", "weights")}
+    roles = split.table.roles
+    taken = {*split.arrays, "logits", "probs", "class_names"}
+    arrays = {}
     for i, column in enumerate(split.table.columns):
-        name = usual.get((column,), column.name.strip() or f"column_{i}")
-        is_taken = name in (*arrays, *split.arrays, "logits", "probs", "class_names")
-        if column not in roles["scores"]:
-            arrays[f"{name}_{i}" if is_taken else name] = parquet.as_array(column)
+        if [column] == roles["weights"]:
+            arrays[_unused("sample_weight", taken)] = column.numbers
+        elif column not in roles["scores"]:
+            name = "labels" if [column] == roles["labels"] else column.name.strip()
+            arrays[_unused(name or f"column_{i}", taken)] = parquet.as_array(column)
     return arrays

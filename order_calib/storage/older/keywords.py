@@ -21,6 +21,8 @@ def added_keywords(kind: str, stored: dict[str, Any]) -> dict[str, Any]:
                 # In version 3
                 "proportions": None,
                 "lookalike_share": None,
+                # In version 4
+                "score_column": _column_in_the_class_names(stored),
             }
         case "Blend":
             return {
@@ -35,6 +37,17 @@ def added_keywords(kind: str, stored: dict[str, Any]) -> dict[str, Any]:
         case "Ensemble" | "Unconstrained":
             return {"spread": 4.0, "share": 1.0}
     return {}
+
+
+def _column_in_the_class_names(stored: dict[str, Any]) -> str | None:
+    """The command named the classes of one score after its column, as in "not svm" and "svm".
+
+    The names stay, since a user may have chosen the same for the classes themselves.
+    """
+    match stored.get("class_names"):
+        case [negative, positive] if stored["binary"] and negative == f"not {positive}":
+            return positive
+    return None
 
 
 def added_tensors(kind: str) -> dict[str, Tensor]:
