@@ -18,7 +18,7 @@ from order_calib.data.reader import Batch
 from order_calib.maps.unlabelled import SAID_BY_THE_CALIBRATOR, read_and_serve
 from order_calib.metrics import intervals, scoring
 from order_calib.metrics.accumulator import NO_INTERVAL
-from order_calib.metrics.bins import BINS, Bins, Curve, add_up, equal_width
+from order_calib.metrics.bins import BINS, Diagram, ece_of
 from order_calib.metrics.scoring import Probabilities, Scored
 from order_calib.nn.diagonal import Diagonal, FrozenDiagonal
 from order_calib.thresholds import ONE_LABEL_AT_A_TIME, answers
@@ -152,17 +152,17 @@ def reliability(
     for panel in set(panels):
         scale.set_on(panel)
     for i, (name, rows) in enumerate(scored.items()):
-        curve = Curve.of(rows.claims, examples, edges[1:-1])
+        diagram = Diagram.of(rows.claims, examples, edges[1:-1])
         title = _title(name, rows, bins)
-        _draw_curve(panels[i], curve, scale, f"C{i}", title)
+        _draw_diagram(panels[i], diagram, scale, f"C{i}", title)
         if panels.count(panels[i]) > 1:
             panels[i].legend(loc="upper left", fontsize="small")
         else:
             panels[i].set_title(title, fontsize="medium")
         if below:
-            left, widths = edges[curve.place].numpy(), edges.diff()[curve.place].numpy()
+            left, widths = edges[diagram.place].numpy(), edges.diff()[diagram.place].numpy()
             style = {"align": "edge", "color": "grey", "edgecolor": "white", "log": True}
-            below[i].bar(left, curve.weight.numpy(), widths, **style)
+            below[i].bar(left, diagram.weight.numpy(), widths, **style)
             scale.set_on(below[i], "x")
         (below or panels)[i].set_xlabel(_quantity(first))
         if i == 0 or not below:
@@ -181,9 +181,8 @@ def _quantity(batch: Batch) -> str:
 
 
 def _title(name: str, rows: Scored, bins: int) -> str:
-    ece = Bins(*add_up(rows.claims.pooled(), equal_width(bins))).errors().item()
     nll = rows.weighted()["nll"].sum() / rows.claims.weight.sum()
-    return f"{name}: ECE {ece:.2%}, NLL {nll:.4f}".removeprefix(": ")
+    return f"{name}: ECE {ece_of(rows.claims, bins):.2%}, NLL {nll:.4f}".removeprefix(": ")
 
 
 def _panels(ax: Any, count: int) -> tuple[list[Any], list[Any]]:
@@ -199,15 +198,15 @@ def _panels(ax: Any, count: int) -> tuple[list[Any], list[Any]]:
     return panels * (count // len(panels)), []
 
 
-def _draw_curve(ax: Any, curve: Curve, scale: _Scale, colour: str, label: str) -> None:
-    low, high = intervals.wilson(curve.happened, curve.size)
-    x, y = scale.clip(curve.claimed), scale.clip(curve.happened)
-    areas = (_LARGEST_MARKER * (curve.weight / curve.weight.max()).sqrt()).clamp(
+def _draw_diagram(ax: Any, diagram: Diagram, scale: _Scale, colour: str, label: str) -> None:
+    low, high = intervals.wilson(diagram.happened, diagram.size)
+    x, y = scale.clip(diagram.claimed), scale.clip(diagram.happened)
+    areas = (_LARGEST_MARKER * (diagram.weight / diagram.weight.max()).sqrt()).clamp(
         min=_SMALLEST_MARKER
     )
     ax.vlines(x, scale.clip(low), scale.clip(high), color=colour, alpha=0.45, linewidth=1.5)
     # A share past the end of the axis, such as 0 in log-odds, is a hollow point on its edge.
-    faces = np.where(y == curve.happened.numpy(), colour, "white")
+    faces = np.where(y == diagram.happened.numpy(), colour, "white")
     ax.scatter(x, y, areas.numpy(), faces, edgecolors=colour, label=label, zorder=3, clip_on=False)
 
 

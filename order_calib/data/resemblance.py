@@ -95,6 +95,10 @@ class Resemblance(NamedTuple):
             max(self.highest, other.highest),
         )
 
+    @property
+    def share(self) -> float:
+        return self.alike / self.rows
+
     def check(self, probabilities: bool | None) -> None:
         """Refuses no rows at all, and possible probabilities that nobody has called either kind."""
         if not self.rows:

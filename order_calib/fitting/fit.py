@@ -1,4 +1,4 @@
-"""The fit, from top to bottom: read, sample, start, method, shrink, report."""
+"""The fit, from top to bottom: read, sample, start, method, shrink, class bias, report."""
 
 import contextlib
 import dataclasses
@@ -10,15 +10,16 @@ import torch
 
 from order_calib.data.independence.examples import find_examples
 from order_calib.data.independence.folds import Folds
-from order_calib.data.names import checked_names
-from order_calib.fitting import methods, processes, reporting, sample
-from order_calib.fitting.bias import fit_bias, proportions
+from order_calib.fitting import methods, processes, reporting
+from order_calib.fitting.bias import fit_biases, proportions
+from order_calib.fitting.methods import class_stage
 from order_calib.fitting.options import Options
 from order_calib.fitting.outliers import without_outliers
 from order_calib.fitting.problem import Problem
-from order_calib.fitting.progress import with_progress
-from order_calib.fitting.shrink import shrink
-from order_calib.fitting.start import Start, adapted_start
+from order_calib.fitting.sample import Sample, read
+from order_calib.fitting.shrink import fit_and_shrink
+from order_calib.fitting.start import fit_start
+from order_calib.fitting.summary import kept_ranks, multiplicities
 from order_calib.fitting.temperature import fit_temperature
 from order_calib.maps.calibrator import Calibrator
 from order_calib.nn.layers import Hidden
@@ -38,7 +39,7 @@ def fit(
     sample_weight: Any = None,
     groups: Any = None,
     probabilities: bool | None = None,
-    class_names: Sequence[str] | None = None,
+    class_names: Sequence[Any] | None = None,
     max_rows: int | None = None,
     seed: int = 0,
     head: int | None = None,
@@ -55,7 +56,8 @@ def fit(
     Args:
         logits: A tensor or an array, with classes along `dim`, or one logit a row. Without
             `labels`, an iterable of `(logits, labels)` batches, each of which may go on with its
-            `sample_weight` (or None) and its `groups`; or what `Trainer.predict` returns.
+            `sample_weight` (or None) and its `groups`; or what `Trainer.predict` returns. A list
+            of rows that differ in length is padded with masks.
         labels: One class number a row, or one of `class_names`.
         method: "auto" is a blend that suits any scores. "temperature", "diag", "oi" and "op" keep
             predictions too. The baselines "vector", "matrix", "dirichlet" and "unconstrained" can
@@ -70,8 +72,9 @@ def fit(
         groups: A name or a number for each row, equal for rows that are not independent. Without
             it, the first axis of a many-axis input, neighbours and equal rows are allowed for.
         probabilities: Whether the scores are probabilities. The calibrator then takes those too.
-            The default means logits, and refuses scores that look like probabilities.
-        class_names: One for each class, for the calibrator to keep.
+            The default means logits, and refuses scores that all lie from 0 to 1.
+        class_names: One for each class, which the calibrator keeps as text. If they are numbers,
+            each label must be one of them.
         max_rows: With more rows, a random sample of this many is fitted, which keeps rare labels.
             The default is 100,000, or fewer where very wide rows must be kept whole.
         seed: Decides the folds, the sample and the first weights.
@@ -93,78 +96,77 @@ def fit(
     keywords = {field.name: given[field.name] for field in dataclasses.fields(Options)}
     rank = processes.rank_in(group)
 
-    def read() -> sample.Sample:
-        return sample.read(logits, labels, sample_weight, groups, Options(**keywords), rank)
+    def read_own_rows() -> Sample:
+        return read(logits, labels, sample_weight, groups, Options(**keywords), rank)
 
-    def fit_on_the_first_rank() -> tuple[Calibrator, str | None] | None:
+    def fit_on_the_first_rank() -> Any:
         # Ranks with other processors or thread counts would round differently.
         if rank:
             return None
-        while len(shards) > 1:
-            shards[0].merge(shards.pop(1))
+        while len(samples) > 1:
+            samples[0].merge(samples.pop(1))
         # Both modes belong to this thread alone. A fit touches nothing that threads share.
         on_cpu = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
         with torch.autocast("cpu", enabled=False), on_cpu:
-            return _calibrate(shards[0])
+            return _calibrate(samples[0])
 
     with torch.inference_mode(False), torch.no_grad():
-        shards = processes.everywhere(group, read)
-        device = shards[rank].device
-        result = processes.everywhere(group, fit_on_the_first_rank)[0]
-        assert result is not None
-        calibrator, warning = result
-        calibrator.to(device)
+        samples = processes.everywhere(group, read_own_rows)
+        device = samples[rank].device
+        calibrator, warning = processes.everywhere(group, fit_on_the_first_rank)[0]
+        calibrator.to(device).requires_grad_(False).eval()
     if warning:
         warnings.warn(warning, UserWarning, stacklevel=2)
     return calibrator
 
 
-def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
+def _calibrate(sample: Sample) -> tuple[Calibrator, str | None]:
     """The calibrator, and a warning if the rows are not fit to learn from."""
-    options = rows.options
-    summary, (num_classes, binary, _), doublings, notes = rows.finish()
-    lone_scores, stand_in = binary or options.multilabel, None
+    # The sample, and its folds
+    options, notes = sample.options, sample.notes
+    summary, doublings = sample.finish()
+    num_classes, binary, _ = sample.layout
+    counts = multiplicities(kept_ranks(num_classes, options.head), num_classes)
+    stand_in = None
     if not options.probabilities:
-        summary, stand_in, left_out = without_outliers(summary)
-        notes += left_out
-    examples = find_examples(summary.traits, rows.grouped_by)
-    notes += reporting.notes_on_examples(examples, rows.grouped_by)
+        summary, stand_in = without_outliers(summary, counts, notes)
+    examples = find_examples(summary.traits, sample.grouped_by)
+    notes += reporting.notes_on_examples(examples, sample.grouped_by)
     generator = torch.Generator().manual_seed(options.seed)
     folds = Folds(examples, options.fold_count(num_classes), generator)
 
     # The start
-    choices = summary.choices(examples.worth)
-    temperature = fit_temperature(choices)
-    warning, can_improve = temperature.warning, temperature.can_improve
-    if len(seen := summary.labels[summary.labels >= 0].unique()) == 1:
-        warning, can_improve = warning or _ONE_CLASS.format(int(seen)), False
-    start = Start(temperature.slope)
-    if options.default_maps:
-        least_top: float | None = 0.0 if lone_scores else float(summary.top.min())
-        least_top = least_top if options.probabilities else None
-        start = adapted_start(temperature, choices, stand_in, least_top)
+    choices = summary.choices(examples.worth, counts)
+    scaling = fit_temperature(choices)
+    seen = summary.labels[summary.labels >= 0].unique()
+    if len(seen) == 1:
+        cause = scaling.warning or _ONE_CLASS.format(int(seen))
+        scaling = scaling._replace(warning=cause, can_improve=False)
+    lone_scores = sample.resemblance.lone
+    least_top = 0.0 if lone_scores else float(summary.top.min())
+    problem = Problem(
+        options,
+        summary,
+        num_classes,
+        lone_scores,
+        shrinkage=2.0**-doublings,
+        slope=scaling.slope,
+        start=fit_start(options, choices, scaling, stand_in, least_top),
+        can_learn=scaling.can_improve and folds.count > 1,
+        folds=folds,
+        generator=generator,
+    )
 
     # The method, shrunk toward its start
-    facts = num_classes, lone_scores, 2.0**-doublings, temperature.slope
-    problem = Problem(options, summary, *facts, start, folds, generator)
-    method = methods.choose(problem, can_improve)
-    candidates = method.fit() if can_improve and folds.count > 1 else ()
-    blend = shrink(method, with_progress(candidates, "Fitting", options.progress))
-    fitted = method.build(blend.used)
+    method = methods.choose(problem)
+    mixture = fit_and_shrink(method)
+    if problem.has_class_stage:
+        method = class_stage.after(method, mixture)
+        mixture = fit_and_shrink(method)
+    fitted = method.build(mixture.used)
 
-    # The report, and what `adapt` will need
-    view, width = method.view, 2 if lone_scores else num_classes
-    bias = plain = fit_bias(view.forecast(blend.outputs), folds.weights, width)
-    if bias.saving > 0 if fitted.keeps_order else not lone_scores:
-        plain = fit_bias(view.forecast(view.scaled(1)), folds.weights, width)
-    if can_improve:
-        shown = bias if fitted.keeps_order else plain
-        notes += reporting.notes_on_bias(
-            shown, checked_names(options.class_names, num_classes), fitted.keeps_order
-        )
-    if temperature.is_flat and bias.beats_chance:
-        warning = None
-    notes = [warning, *notes] if warning else notes
+    # The bias toward each class that is left. `adapt` needs it, and the report tells of it
+    of_map, of_temperature = fit_biases(method, mixture.outputs, fitted.keeps_order)
     calibrator = Calibrator(
         fitted,
         num_classes,
@@ -174,8 +176,16 @@ def _calibrate(rows: sample.Sample) -> tuple[Calibrator, str | None]:
         options.multilabel,
         doublings,
         options.class_names,
-        reporting.write_report(method, blend, fitted.keeps_order, examples, notes),
-        proportions(problem, bias, plain),
-        None if options.probabilities is False else rows.resemblance.alike / rows.resemblance.rows,
+        proportions=proportions(problem, of_map, of_temperature),
+        lookalike_share=None if options.probabilities is False else sample.resemblance.share,
     )
-    return calibrator.requires_grad_(False).eval(), warning
+
+    # The report
+    if scaling.can_improve:
+        bias = of_map if fitted.keeps_order else of_temperature
+        notes += reporting.notes_on_bias(bias, calibrator.class_names, fitted.keeps_order)
+    warning = None if scaling.is_flat and of_map.beats_chance else scaling.warning
+    if warning:
+        notes.insert(0, warning)
+    calibrator.report = reporting.write_report(method, mixture, fitted.keeps_order, examples, notes)
+    return calibrator, warning

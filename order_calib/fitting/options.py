@@ -13,9 +13,12 @@ from order_calib.runtime import checks
 MAX_SORTED = 4096
 MAX_ROWS = 100_000
 # Where whole rows are kept, the default is also no more rows than hold so many scores.
-_WHOLE_SCORES, _MULTILABEL_SCORES, _FEWEST_ROWS = 2**27, 2**24, 500
-# The paper takes fewer folds from so many classes.
-_FOLDS, _PAPERS_FEWER_FOLDS, _PAPERS_MANY_CLASSES = 5, 3, 1000
+_WHOLE_SCORES, _MULTILABEL_SCORES = 2**27, 2**24
+# It is never fewer than this.
+_FEWEST_ROWS = 500
+_FOLDS = 5
+# The paper takes so many folds from so many classes on.
+_PAPERS_FEWER_FOLDS, _PAPERS_MANY_CLASSES = 3, 1000
 
 _KEEP_ORDER = ("auto", "temperature", "diag", "oi", "op")
 _AFFINE = ("vector", "matrix", "dirichlet")
@@ -28,6 +31,7 @@ _TAKEN_BY = {
     "protocol": METHODS[1:],
     "multilabel": ("auto", "temperature"),
 }
+_LIMITS = {"head": (1, checks.MAX_HEAD), "folds": (2, MAX_MEMBERS), "max_rows": (1, 2**62)}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -52,7 +56,8 @@ class Options(Description):
             raise ValueError(
                 f"keep_predictions must be None, True or False, not {self.keep_predictions!r}."
             )
-        self.seed, self.multilabel = operator.index(self.seed), bool(self.multilabel)
+        self.seed = operator.index(self.seed)
+        self.multilabel = bool(self.multilabel)
         for name, methods in _TAKEN_BY.items():
             value = getattr(self, name)
             if value is not None and value is not False and self.method not in methods:
@@ -67,13 +72,9 @@ class Options(Description):
                     f"keep_predictions is {self.keep_predictions}, and the method {self.method!r} "
                     f'{does} predictions. Use method="auto", which does either.'
                 )
-        for name, low, high in [
-            ("head", 1, checks.MAX_HEAD),
-            ("folds", 2, MAX_MEMBERS),
-            ("max_rows", 1, 2**62),
-        ]:
+        for name, limits in _LIMITS.items():
             if getattr(self, name) is not None:
-                checks.check_count(name, getattr(self, name), low, high)
+                checks.check_count(name, getattr(self, name), *limits)
         if self.hidden is not None:
             hidden_widths(self.hidden)
         if self.penalty is not None and not 0 <= self.penalty < math.inf:
@@ -90,9 +91,11 @@ class Options(Description):
         return not (self.default_maps or self.method == "temperature")
 
     def keeps_whole_rows(self, num_classes: int) -> bool:
+        if self.multilabel:
+            return True
         if self.default_maps:
-            return self.multilabel or (self.keep_predictions is False and num_classes > 2)
-        return self.multilabel or self.method not in ("temperature", "diag")
+            return self.keep_predictions is False and num_classes > 2
+        return self.method not in ("temperature", "diag")
 
     def check_width(self, num_classes: int) -> None:
         if self.method in ("matrix", "dirichlet") and num_classes > MAX_SORTED:

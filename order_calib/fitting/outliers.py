@@ -3,20 +3,24 @@
 Its loss is thousands of times any other's, so it alone would set the temperature.
 """
 
-import dataclasses
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
+from order_calib.data.arrays import selected
 from order_calib.data.names import UNKNOWN
 from order_calib.fitting.summary import Summary, place_name
 
-# Outliers are at most this share of the labels, and this many times deeper than any other label and
-# than a modest lead.
-_MOST, _TIMES_DEEPER, _MODEST_LEAD = 0.01, 25, 0.25
+# Outliers are at most this share of the labels.
+_MOST = 0.01
+# They lie this many times deeper than any other label, and than a modest lead of the top score.
+_TIMES_DEEPER = 25
+# A modest lead is longer than this share of the rows' leads.
+_MODEST_LEAD = 0.25
 # The map is left as it is down to this many times the deepest other label.
 _REACH = 3
-_FEWEST_LABELS, _NAMED = 20, 5
+_FEWEST_LABELS = 20
+_ROWS_NAMED = 5
 
 
 class StandIn(NamedTuple):
@@ -24,34 +28,36 @@ class StandIn(NamedTuple):
     depth: float
 
 
-def without_outliers(summary: Summary) -> tuple[Summary, StandIn | None, list[str]]:
-    """The other rows, where the stand-in lies, and a note that names the rows left out."""
-    choices = summary.choices(summary.traits.weight)
-    label_depths, leads = choices.label_depths, choices.first_gaps()
-    if len(label_depths) < _FEWEST_LABELS or not len(leads):
-        return summary, None, []
+def without_outliers(
+    summary: Summary, counts: Tensor, notes: list[str]
+) -> tuple[Summary, StandIn | None]:
+    """The other rows, and where the stand-in lies. It adds a note that names the rows left out."""
+    choices = summary.choices(summary.traits.weight, counts)
+    label_depths = choices.label_depths
+    modest_lead = choices.lead_at(_MODEST_LEAD)
+    if len(label_depths) < _FEWEST_LABELS or not modest_lead:
+        return summary, None
     deepest = label_depths.topk(max(1, int(_MOST * len(label_depths))) + 1).values
-    usual = deepest[1:].clamp(min=leads.kthvalue(1 + int(_MODEST_LEAD * len(leads))).values)
-    breaks = ((deepest[:-1] > _TIMES_DEEPER * usual) & (deepest[1:] > 0)).nonzero()[:, 0]
+    usual = deepest[1:].clamp(min=modest_lead)
+    breaks = ((deepest[:-1] > _TIMES_DEEPER * usual) & (deepest[1:] > 0)).nonzero()
     if not len(breaks):
-        return summary, None, []
+        return summary, None
 
-    nearest, others = deepest[breaks[-1] : breaks[-1] + 2]
-    far = label_depths >= nearest
+    last = int(breaks[-1])
+    far = label_depths >= deepest[last]
     if summary.multilabel:
         known = summary.labels != UNKNOWN
-        cells = torch.zeros_like(known).masked_scatter(known, far)
-        rest = dataclasses.replace(summary, labels=summary.labels.masked_fill(cells, UNKNOWN))
+        cells = known.masked_scatter(known, far)
+        rest = summary._replace(labels=summary.labels.masked_fill(cells, UNKNOWN))
         far = cells.any(1)
     else:
-        rest = summary[~far]
+        rest = selected(summary, ~far)
     places = summary.places[far].tolist()
-    names = ", ".join(f"{place_name(*where)}row {row}" for *where, row in places[:_NAMED])
-    names = names.lower().replace(":", "")
-    more = f" and {len(places) - _NAMED} more" if len(places) > _NAMED else ""
-    note = (
-        f"Left out {names}{more}, where the label's score is {nearest:.4g} or more under the top. "
-        f"No other is more than {others:.4g} under, so that looks like a stand-in for a missing "
-        "score."
+    names = ", ".join(f"{place_name(*where)}row {row}" for *where, row in places[:_ROWS_NAMED])
+    more = f" and {len(places) - _ROWS_NAMED} more" if places[_ROWS_NAMED:] else ""
+    notes.append(
+        f"Left out {names.lower().replace(':', '')}{more}, where the label's score is "
+        f"{deepest[last]:.4g} or more under the top. No other is more than {deepest[last + 1]:.4g} "
+        "under, so that looks like a stand-in for a missing score."
     )
-    return rest, StandIn(_REACH * float(usual[breaks[-1]]), float(deepest[0])), [note]
+    return rest, StandIn(_REACH * float(usual[last]), float(deepest[0]))

@@ -25,13 +25,24 @@ class Problem:
     shrinkage: float
     slope: float  # of temperature scaling
     start: Start  # of the default maps
+    can_learn: bool  # whether these rows can teach a method anything beyond its start
     folds: Folds
     generator: torch.Generator
 
     @property
     def head(self) -> int | None:
         head = self.options.head or (EXACT_RANKS if self.num_classes > MAX_SORTED else None)
-        return int(head) if head is not None and head < self.num_classes else None
+        return int(head) if head and head < self.num_classes else None
+
+    @property
+    def is_two_sided(self) -> bool:
+        """Whether the map is a curve: of a score that stands alone, or of the difference of two."""
+        return self.lone_scores or self.num_classes == 2
+
+    @property
+    def has_class_stage(self) -> bool:
+        is_asked = self.options.default_maps and self.options.keep_predictions is False
+        return is_asked and self.can_learn and not self.is_two_sided
 
     def absences(self) -> Tensor:
         """For each class, the logarithm of the chance that it could have been a label here.

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from order_calib.data.independence.examples import Examples
 from order_calib.fitting.bias import Bias
-from order_calib.fitting.method import Method
-from order_calib.fitting.shrink import Blend
+from order_calib.fitting.method import Method, start_share
+from order_calib.fitting.shrink import Mixture
 from order_calib.maps.report import Report
 
 # A bias is worth a note if it saves this share of the NLL, and so many times what chance does.
@@ -19,59 +20,60 @@ _NOT_CONVERGED = (
     "those of this result, which is safe to use. Try another seed, or a simpler model: a larger "
     "penalty, smaller hidden layers, or method='oi'."
 )
-_ONE_EXAMPLE = (
+_FEW_EXAMPLES = (
     "The rows come from only a few images or sequences, so the gain is known only for more of "
     "those. Fit on ten or more to learn what holds for others."
 )
 
 
 def write_report(
-    method: Method, blend: Blend, keeps_order: bool, examples: Examples, notes: Sequence[str]
+    method: Method, mixture: Mixture, keeps_order: bool, examples: Examples, notes: list[str]
 ) -> Report:
     problem, folds, view = method.problem, method.folds, method.view
-    named = {"raw": view.scaled(1 / problem.slope), "temperature": view.scaled(1)}
-    grades = {
-        name: view.grades(outputs, folds.weights)
-        for name, outputs in (named | {"result": blend.outputs}).items()
+    outputs = {
+        "raw": view.scaled(1 / problem.slope),
+        "temperature": view.scaled(1),
+        "result": mixture.outputs,
     }
-    # JSON has no infinity.
-    metrics = {name: row for name, row in grades.items() if all(map(math.isfinite, row.values()))}
+    grades = {name: view.grades(own, folds.weights) for name, own in outputs.items()}
+    baseline = view.losses(outputs["temperature"])
+    losses = view.losses(mixture.outputs)
+    starts_plainly = method.start_name == "temperature"
     fields: dict[str, Any] = {"method": "temperature"}
-    baseline, losses = view.losses(named["temperature"]), view.losses(blend.outputs)
-    if blend.parts or method.start_name != "temperature":
+    if mixture.parts or not starts_plainly:
         scores = {
             "temperature": folds.mean(baseline),
             method.start_name: folds.mean(view.losses(method.start)),
-            **{candidate.name: candidate.loss for _, candidate in blend.parts},
+            **{candidate.name: candidate.loss for _, candidate in mixture.parts},
             "blend": folds.mean(losses),
         }
-        finite = {name: score for name, score in scores.items() if math.isfinite(score)}
-        fields |= {"folds": folds.count, "held_out_nll": finite}
-    if blend.used or method.start_name != "temperature":
-        gain, margin = map(float, folds.gain(folds.totals(baseline - losses)))
-        shares = {candidate.name: share for share, candidate in blend.parts}
+        # JSON has no infinity.
+        fields["held_out_nll"] = {name: nll for name, nll in scores.items() if nll < math.inf}
+        fields["folds"] = folds.count
+    if mixture.used or not starts_plainly:
+        gain, margin = map(float, folds.mean_and_margin(folds.by_block(baseline - losses)))
+        shares = {candidate.name: share for share, candidate in mixture.parts}
         fields |= {
             "method": "blend" if problem.options.method == "auto" else problem.options.method,
-            "converged": all(candidate.converged for _, candidate in blend.used),
-            "weights": {method.start_name: round(abs(1 - sum(shares.values())), 9), **shares},
+            "converged": all(candidate.converged for _, candidate in mixture.used),
+            "weights": {method.start_name: start_share(mixture.parts), **shares},
             "gain": gain,
             "gain_interval": (gain - margin, gain + margin),
-            "settings": {
-                k: v for _, candidate in blend.used for k, v in candidate.settings.items()
-            },
+            "settings": {k: v for _, used in mixture.used for k, v in used.settings.items()},
         }
-        notes = [*notes, *[_NOT_CONVERGED] * (not fields["converged"])]
-    elif blend.parts:
-        notes = [*notes, "Nothing gained enough on held-out folds, so this is temperature scaling."]
+        if not fields["converged"]:
+            notes.append(_NOT_CONVERGED)
+    elif mixture.parts:
+        notes.append("Nothing gained enough on held-out folds, so this is temperature scaling.")
     return Report(
         requested=problem.options.method,
-        rows=len(problem.summary),
+        rows=len(losses),
         num_classes=problem.num_classes,
         temperature=1 / problem.slope,
         keeps_order=keeps_order,
         notes=tuple(notes),
         examples=examples.total,
-        metrics=metrics,
+        metrics={name: row for name, row in grades.items() if math.isfinite(sum(row.values()))},
         **fields,
     )
 
@@ -84,14 +86,15 @@ def notes_on_examples(examples: Examples, grouped_by: str | None) -> list[str]:
         f"Rows belong together by {' and '.join(examples.joined_by)}, and count for "
         f"{worth:.0f} independent ones. Folds and errors go by example."
     )
-    return [note, _ONE_EXAMPLE] if grouped_by and grouped_by not in examples.joined_by else [note]
+    return [note, _FEW_EXAMPLES] if grouped_by and grouped_by not in examples.joined_by else [note]
 
 
 def notes_on_bias(bias: Bias, names: Sequence[str] | None, keeps_order: bool) -> list[str]:
-    if bias.saving < max(_WORTH_SAYING * bias.loss, _BEYOND_CHANCE * bias.noise):
+    noise = math.sqrt(bias.bias.numel() / 2)  # the spread of the saving if there is no bias
+    if bias.saving < max(_WORTH_SAYING * bias.loss, _BEYOND_CHANCE * noise):
         return []
-    shares = torch.stack([bias.labelled, bias.predicted])
-    shares = shares / shares.sum(2, keepdim=True).clamp(min=torch.finfo(shares.dtype).tiny)
+    shares = functional.normalize(torch.stack([bias.labelled, bias.predicted]), p=1, dim=2)
+    # Those of each class, or for many labels, of each label's positives.
     labelled, predicted = shares[:, 0] if len(bias.bias) == 1 else shares[:, :, 1]
     worst = int(((labelled - predicted).square() / (labelled + predicted)).nan_to_num(0).argmax())
     repair = "this calibrator repairs that"

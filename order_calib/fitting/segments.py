@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.fitting.bias import Forecast
+from order_calib.fitting.method import Forecast
+from order_calib.fitting.minimise import NO_MASS
 from order_calib.fitting.problem import Problem
-from order_calib.fitting.summary import multiplicities, spread_ranks
+from order_calib.fitting.summary import kept_ranks, multiplicities, spread_ranks
+from order_calib.metrics.bins import ece_of
+from order_calib.metrics.scoring import Claims
 from order_calib.reference.rank_slopes import WIDEST_LOG, factors, known_depths
 
-# The leading ranks that are all knots, and then the knots for each factor of e in the rank.
-_EXACT_KNOTS, _KNOT_DENSITY, _FEWEST_LATER_KNOTS = 12, 3.0, 4
-_NO_MASS, _BINS = 40, 15
+# So many leading ranks are all knots.
+_EXACT_KNOTS = 12
+# After them come so many knots for each factor of e in the rank, and at least so many in all.
+_KNOT_DENSITY, _FEWEST_LATER_KNOTS = 3.0, 4
 # The losses work in base two: on an AMD EPYC, torch's exp2 is four times as fast as its exp.
 _BITS_A_NAT = math.log2(math.e)
 
@@ -38,12 +42,14 @@ class Segments:
     @classmethod
     def cut(cls, problem: Problem, head: int | None = None) -> "Segments":
         """The last rank of a head is a knot."""
-        summary, width, kept = problem.summary, problem.num_classes, problem.summary.ranks
+        summary, width = problem.summary, problem.num_classes
+        kept = kept_ranks(width, problem.options.head)
         later = max(_FEWEST_LATER_KNOTS, round(_KNOT_DENSITY * math.log(width / _EXACT_KNOTS)))
         wanted = spread_ranks(width, _EXACT_KNOTS, later)
         wanted = functional.pad(wanted, (0, 1), value=(head or 1) - 1)
         columns = torch.searchsorted(kept, wanted).clamp(max=len(kept) - 1).unique()
-        ranks, depths = kept[columns], summary.depths[:, columns]
+        ranks = kept[columns]
+        depths = summary.depths[:, columns]
 
         live = depths.isfinite()
         depths = known_depths(depths, live)
@@ -51,18 +57,27 @@ class Segments:
         # A label under the last knot that is not a mask takes that knot's slope.
         room = torch.where(functional.pad(live[:, 1:-1], (0, 1)), gaps, math.inf)
         label_gaps = (summary.label_depths[:, None] - depths[:, :-1]).clamp(min=0).minimum(room)
-        lengths = gaps * problem.slope, label_gaps * live[:, :-1] * problem.slope
-        counts, ones = multiplicities(ranks, width)[1:] * live[:, 1:], torch.ones_like(gaps)
-        return cls(problem, ranks, False, depths, ones, *lengths, counts, ones[:, 0])
+        return cls(
+            problem,
+            ranks,
+            in_logs=False,
+            depths=depths,
+            unit=torch.ones_like(gaps),
+            gaps=gaps * problem.slope,
+            label_gaps=label_gaps * live[:, :-1] * problem.slope,
+            counts=multiplicities(ranks, width)[1:] * live[:, 1:],
+            top=gaps.new_ones(len(gaps)),
+        )
 
     def __getitem__(self, rows: Tensor | slice) -> "Segments":
-        by_row = (t[rows] for t in list(vars(self).values())[3:])
-        return Segments(self.problem, self.ranks, self.in_logs, *by_row)
+        """Some rows, for their `losses` alone."""
+        names = "gaps", "label_gaps", "counts", "top"
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in names})
 
     def in_logs_of(self, unit: Tensor) -> "Segments":
         slopes = self.with_tail(unit)
-        lengths: Any = {"gaps": self.gaps * slopes, "label_gaps": self.label_gaps * slopes}
-        return dataclasses.replace(self, in_logs=True, unit=unit, **lengths)
+        gaps, label_gaps = self.gaps * slopes, self.label_gaps * slopes
+        return dataclasses.replace(self, in_logs=True, unit=unit, gaps=gaps, label_gaps=label_gaps)
 
     def without_absent_classes(self) -> "Segments":
         """See `Problem.absences`."""
@@ -77,7 +92,8 @@ class Segments:
 
     def with_tail(self, outputs: Tensor) -> Tensor:
         """The segments under a head all take the last output."""
-        if not (count := self.gaps.shape[1] - outputs.shape[-1]):
+        count = self.gaps.shape[1] - outputs.shape[-1]
+        if not count:
             return outputs
         return torch.cat([outputs, outputs[..., -1:].expand(*outputs.shape[:-1], count)], -1)
 
@@ -92,26 +108,30 @@ class Segments:
     def _log_probabilities(self, outputs: Tensor) -> Tensor:
         """Of one class at each knot."""
         drops = self.gaps * self.with_tail(factors(outputs) if self.in_logs else outputs)
-        logits = -drops.cumsum(1).clamp(max=_NO_MASS).where(self.counts > 0, _NO_MASS)
+        logits = -drops.cumsum(1).clamp(max=NO_MASS).where(self.counts > 0, NO_MASS)
         total = (logits.exp() * self.counts).sum(1, keepdim=True).log1p()
         return functional.pad(logits, (1, 0)) - total
 
     def grades(self, outputs: Tensor, weights: Tensor) -> dict[str, float]:
-        p, summary = self._log_probabilities(outputs).exp().double(), self.problem.summary
-        losses, weights = self.losses(outputs).double(), weights.double() / weights.sum()
+        """The NLL and Brier score of `metrics` need whole rows, which a summary does not keep.
+
+        Here each knot stands for the classes around it, so in wide rows these are estimates.
+        """
+        summary = self.problem.summary
+        p = self._log_probabilities(outputs).exp().double()
+        losses = self.losses(outputs).double()
+        weights = weights.double() / weights.sum()
         squares = p[:, 0].square() + (p[:, 1:].square() * self.counts).sum(1)
-        excess = p[:, 0] - (summary.classes[:, 0] == summary.labels).double()
-        bins = (p[:, 0] * _BINS).ceil().long().clamp(1, _BINS)
         return {
             "nll": float(losses @ weights),
             "brier": float((squares - 2 * losses.neg().exp() + 1) @ weights),
-            "ece": float(bins.bincount(excess * weights).abs().sum()),
+            "ece": ece_of(Claims(p[:, 0], summary.classes[:, 0] == summary.labels, weights)),
         }
 
     def forecast(self, outputs: Tensor) -> Forecast:
-        classes, problem = self._leading(), self.problem
+        classes = self._leading()
         logs = self._log_probabilities(outputs)[:, : classes.shape[1]]
-        return Forecast.leading(logs, classes, problem.summary.labels, problem.num_classes)
+        return Forecast.leading(logs, classes, self.problem)
 
 
 class _Losses(torch.autograd.Function):
@@ -124,10 +144,11 @@ class _Losses(torch.autograd.Function):
             slopes = outputs.clamp(-WIDEST_LOG, WIDEST_LOG).mul_(_BITS_A_NAT).exp2_()
         # As products, sums are several times faster on rows this short.
         ctx.above = slopes.new_ones(slopes.shape[-1], slopes.shape[-1]).triu()
-        drops = (rows.gaps * slopes).clamp_(max=_NO_MASS)
-        bits = (drops @ (-_BITS_A_NAT * ctx.above)).clamp_(min=-_BITS_A_NAT * _NO_MASS)
+        drops = (rows.gaps * slopes).clamp_(max=NO_MASS)
+        bits = (drops @ (-_BITS_A_NAT * ctx.above)).clamp_(min=-_BITS_A_NAT * NO_MASS)
         ctx.mass = bits.exp2_().mul_(rows.counts)
-        ctx.total, label_drops = ctx.mass @ ctx.above[0] + rows.top, rows.label_gaps * slopes
+        ctx.total = ctx.mass @ ctx.above[0] + rows.top
+        label_drops = rows.label_gaps * slopes
         ctx.lengths = (drops, label_drops) if rows.in_logs else (rows.gaps, rows.label_gaps)
         return ctx.total.log() + label_drops @ ctx.above[0]
 

@@ -7,20 +7,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from order_calib.fitting.options import Options
 from order_calib.fitting.outliers import StandIn
 from order_calib.fitting.summary import Choices
-from order_calib.fitting.temperature import Temperature, fit_temperature
+from order_calib.fitting.temperature import Scaling, fit_temperature
 from order_calib.reference.curve import LEAST_PROBABILITY
 
-# The depths at which a bend may set in lie this factor apart, from the deepest label to the
-# smallest gaps: those under which this share of the first gaps lies.
-_FACTOR, _SMALL_GAPS, _MOST_TRIES = 5.0, 0.02, 12
+# A bend is tried at depths that lie this factor apart, or further if there would be too many.
+_FACTOR, _MOST_TRIES = 5.0, 12
+# They run from the deepest label up to a small lead: one that this share of the leads is under.
+_SMALL_LEADS = 0.02
 # A bend must save this many nats in all, and this share of the loss.
 _LEAST_NATS, _LEAST_SHARE = 4.0, 0.02
-# Exact zeros are put one of these distances under the deepest other score, if that is in this
-# range. The choice counts so many more labels on them, since none so far does not mean never.
-_ZERO_DISTANCES, _ZERO_REACH, _LABELS_ON_ZEROS = (0.5, 1, 2, 4, 8, 16), (2.3, 40.0), 0.5
+# Exact zeros are put one of these distances under the deepest other score.
+_ZERO_DISTANCES = (0.5, 1, 2, 4, 8, 16)
+# That score counts as at least this deep. If it is past the second depth, zeros stay as they are.
+_LEAST_REACH, _MOST_REACH = 2.3, 40.0
+# The choice counts so many more labels on zeros, since none so far does not mean never.
+_LABELS_ON_ZEROS = 0.5
 _ZERO_DEPTH = -math.log(LEAST_PROBABILITY)
+# A bend is chosen on no more scores than this.
 _MOST_SCORES = 2**20
 
 
@@ -38,21 +44,23 @@ class Start(NamedTuple):
         return torch.minimum(depths, self.reach + (depths - self.reach) * self.leak)
 
 
-def adapted_start(
-    temperature: Temperature, choices: Choices, stand_in: StandIn | None, least_top: float | None
+def fit_start(
+    options: Options, choices: Choices, scaling: Scaling, stand_in: StandIn | None, least_top: float
 ) -> Start:
-    """For probabilities, `least_top` is the logarithm of the smallest that leads a row."""
-    start = Start(temperature.slope)
+    """`least_top` is the lowest logit that leads a row."""
+    start = Start(scaling.slope)
+    if not options.default_maps:
+        return start
     if stand_in:  # which then costs one nat more than a label at its reach
         start = Start(start.slope, stand_in.reach, min(1 / (stand_in.depth * start.slope), 1))
-    if least_top is not None:
+    if options.probabilities:
         start = _with_zeros_near(start, choices, least_top)
-    if not temperature.can_improve or len(choices.counts) == 2:
+    if not scaling.can_improve or len(choices.counts) == 2:
         return start
     if start.leak < 1 or choices.depths.numel() > _MOST_SCORES:
         choices = choices.thinned(_MOST_SCORES).mapped(start.held)
-        temperature = fit_temperature(choices)
-    return _with_bend(start, choices, temperature)
+        scaling = fit_temperature(choices)
+    return _with_bend(start, choices, scaling)
 
 
 def _with_zeros_near(start: Start, choices: Choices, least_top: float) -> Start:
@@ -61,40 +69,42 @@ def _with_zeros_near(start: Start, choices: Choices, least_top: float) -> Start:
     # A depth is under the top, which is itself under 1.
     least_top = min(least_top, -math.log(choices.counts.sum()))
     zeros = choices.depths > _ZERO_DEPTH + least_top - 1
-    reach = max(float(choices.depths.masked_fill(zeros, 0).max()), _ZERO_REACH[0])
-    if not choices.depths[zeros].isfinite().any() or reach > _ZERO_REACH[1]:
+    reach = max(float(choices.depths.masked_fill(zeros, 0).max()), _LEAST_REACH)
+    if not choices.depths[zeros].isfinite().any() or reach > _MOST_REACH:
         return start
     # Labels on zeros may be few, so every row counts.
-    tried: list[tuple[float, Start]] = []
+    least_cost = math.inf
     for distance in _ZERO_DISTANCES:
         near = Start(1.0, reach, distance / (_ZERO_DEPTH - reach), name="compressed")
         slope, loss, *_ = fit_temperature(choices.mapped(near.held))
         cost = loss + _LABELS_ON_ZEROS * slope * (reach + distance)
-        if tried and cost > tried[-1][0]:
+        if cost > least_cost:
             break
-        tried.append((cost, near._replace(slope=slope)))
-    return tried[-1][1]
+        start, least_cost = near._replace(slope=slope), cost
+    return start
 
 
-def _with_bend(start: Start, choices: Choices, straight: Temperature) -> Start:
+def _with_bend(start: Start, choices: Choices, straight: Scaling) -> Start:
     """Compresses depths with heavy tails, such as those of naive Bayes."""
-    first_gaps, deepest = choices.first_gaps(), float(choices.label_depths.max())
-    if not (len(first_gaps) and deepest):
+    small = choices.lead_at(_SMALL_LEADS)
+    deepest = float(choices.label_depths.max())
+    if not (small and deepest):
         return start
-    small = float(first_gaps.kthvalue(1 + int(_SMALL_GAPS * len(first_gaps))).values)
     factor = max(_FACTOR, (deepest / small) ** (1 / _MOST_TRIES))
-    onset, last = deepest / factor, straight.loss
-    needed = last - max(_LEAST_NATS, _LEAST_SHARE * last)
+    onset = deepest / factor
+    least = straight.loss
+    needed = least - max(_LEAST_NATS, _LEAST_SHARE * least)
     # If the temperature has given up, the first bends may be no better.
-    patient = last > (1 - _LEAST_SHARE) * straight.flat_loss
+    patient = least > (1 - _LEAST_SHARE) * straight.flat_loss
     while onset * factor > small:
         scale, loss, *_ = fit_temperature(choices.mapped(functools.partial(_bent, onset)))
         if loss < needed:
             start = start._replace(slope=scale / onset, bend=1 / scale, name="compressed")
             needed = loss
-        if loss > last and (start.bend or not patient):
+        if loss > least and (start.bend or not patient):
             break
-        onset, last = onset / factor, min(loss, last)
+        onset /= factor
+        least = min(loss, least)
     return start
 
 

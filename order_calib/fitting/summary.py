@@ -1,9 +1,8 @@
 """What a fit keeps of each row: its depths under the top, at ranks that stand for the rest."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ KEPT_RANKS = 128
 EXACT_RANKS = 16
 _LARGEST = torch.finfo(torch.float32).max
 # A depth is rounded to float32, so a mask that lies on the level may seem this much above it.
-_ROUNDING = 1e-6
+_DEPTH_ROUNDING = 1e-6
 
 
 def spread_ranks(num_classes: int, exact: int, more: int) -> Tensor:
@@ -33,6 +32,10 @@ def spread_ranks(num_classes: int, exact: int, more: int) -> Tensor:
     # The first steps would be under one rank, so they are pushed apart.
     later = np.maximum(centres.astype(np.int64), exact + np.arange(more))
     return torch.from_numpy(np.unique(np.concatenate([np.arange(exact), later])))
+
+
+def kept_ranks(num_classes: int, head: int | None) -> Tensor:
+    return spread_ranks(num_classes, max(EXACT_RANKS, head or 0), KEPT_RANKS - EXACT_RANKS)
 
 
 def multiplicities(ranks: Tensor, num_classes: int) -> Tensor:
@@ -56,25 +59,23 @@ class Choices(NamedTuple):
 
     def thinned(self, most_scores: int) -> "Choices":
         step = math.ceil(self.depths.numel() / most_scores)
-        depths, label_depths, weights = (t[::step] for t in self[:3])
-        return Choices(depths, label_depths, weights * step, self.counts)
+        weights = self.weights[::step] * step
+        return Choices(self.depths[::step], self.label_depths[::step], weights, self.counts)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Choices":
-        return Choices(function(self.depths), function(self.label_depths), *self[2:])
+        return self._replace(depths=function(self.depths), label_depths=function(self.label_depths))
 
-    def first_gaps(self) -> Tensor:
-        gaps = self.depths[:, 1]
-        return gaps[(gaps > 0) & gaps.isfinite()]
+    def lead_at(self, share: float) -> float:
+        """A quantile of how far the top leads, among the rows where it does, or else 0."""
+        leads = self.depths[:, 1]
+        leads = leads[(leads > 0) & leads.isfinite()]
+        return float(leads.kthvalue(1 + int(share * len(leads))).values) if len(leads) else 0.0
 
 
-@dataclasses.dataclass
-class Summary:
+class Summary(NamedTuple):
     """Labelled rows, on the CPU. A multi-label row keeps all its scores and nothing by rank."""
 
-    num_classes: int
-    ranks: Tensor  # that are kept
     traits: Traits
-    # The rest have an entry for each row.
     top: Tensor
     depths: Tensor  # at the kept ranks, and infinite for masks
     classes: Tensor  # at the leading ranks
@@ -87,55 +88,39 @@ class Summary:
 
     @classmethod
     def of(cls, batch: Batch, chunk: Chunk, options: Options, *rest: Tensor) -> "Summary":
-        logits, labels, width = batch.logits(chunk), chunk.labels, batch.num_classes
-        ranks = spread_ranks(width, max(EXACT_RANKS, options.head or 0), KEPT_RANKS - EXACT_RANKS)
-        nothing = logits.new_empty(len(logits), 0, dtype=torch.float32)
-        whole = logits.clamp(max=_LARGEST).float() if options.keeps_whole_rows(width) else nothing
+        """`rest` is the places, the tickets and the strata."""
+        logits, labels = batch.logits(chunk), chunk.labels
+        whole = nothing = logits.new_empty(len(logits), 0, dtype=torch.float32)
+        if options.keeps_whole_rows(batch.num_classes):
+            whole = logits.clamp(max=_LARGEST).float()
         by_rank = nothing, nothing, nothing, labels.to(torch.int8)
         if not batch.multilabel:
             values, indices = sort(logits)
-            depths = values[:, :1] - values.index_select(1, ranks.to(logits.device))
+            ranks = kept_ranks(batch.num_classes, options.head).to(logits.device)
+            depths = values[:, :1] - values.index_select(1, ranks)
             label_depths = values[:, 0] - logits.gather(1, labels[:, None])[:, 0]
             by_rank = depths.float(), indices[:, :EXACT_RANKS].int(), label_depths.float(), labels
         # Copies, since a loader may write its next batch over this one.
         fields = (t.to("cpu", copy=True) for t in (logits.amax(1).double(), *by_rank, whole))
-        return cls(width, ranks, Traits.of(batch, chunk), *fields, *rest)
-
-    def _by_row(self) -> list[Any]:
-        return [*self.traits, *list(vars(self).values())[3:]]
-
-    def _with(self, by_row: list[Tensor]) -> "Summary":
-        traits, rest = Traits._make(by_row[: len(self.traits)]), by_row[len(self.traits) :]
-        return Summary(self.num_classes, self.ranks, traits, *rest)
-
-    def joined(self, others: Sequence["Summary"]) -> "Summary":
-        columns = zip(*(part._by_row() for part in (self, *others)), strict=True)
-        return self._with([torch.cat(column) for column in columns])
-
-    def __getitem__(self, rows: Tensor) -> "Summary":
-        return self._with([t[rows] for t in self._by_row()])
-
-    def __len__(self) -> int:
-        return len(self.top)
+        return cls._make([Traits.of(batch, chunk), *fields, *rest])
 
     def with_masks(self, level: float) -> "Summary":
         """Once the level is known, puts every mask infinitely far down."""
-        reach = ((self.top - level) * (1 - _ROUNDING)).clamp(max=_LARGEST).float()
-        return dataclasses.replace(
-            self,
-            depths=torch.where(self.depths >= reach[:, None], math.inf, self.depths),
-            whole=torch.where(self.whole <= level, -math.inf, self.whole),
+        reach = ((self.top - level) * (1 - _DEPTH_ROUNDING)).clamp(max=_LARGEST).float()
+        return self._replace(
+            depths=self.depths.masked_fill(self.depths >= reach[:, None], math.inf),
+            whole=torch.threshold(self.whole, level, -math.inf),
         )
 
     @property
     def multilabel(self) -> bool:
         return self.labels.ndim == 2
 
-    def choices(self, weights: Tensor) -> Choices:
+    def choices(self, weights: Tensor, counts: Tensor) -> Choices:
         if not self.multilabel:
-            counts = multiplicities(self.ranks, self.num_classes)
             return Choices(self.depths, self.label_depths, weights, counts)
         known = self.labels != UNKNOWN
-        z, weights = self.whole[known], weights[:, None].expand_as(known)[known]
+        z = self.whole[known]
         against = torch.where(self.labels[known] == 1, -z, z).clamp(min=0)
+        weights = weights[:, None].expand_as(known)[known]
         return Choices(functional.pad(z.abs()[:, None], (1, 0)), against, weights, z.new_ones(2))

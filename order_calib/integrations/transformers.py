@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from order_calib import storage
-from order_calib.data.batches import SPAN_FIELDS, paused, pausing, widened
+from order_calib.data.huggingface import SPAN_FIELDS, paused, pausing, widened
 from order_calib.maps.calibrator import Calibrator
 
 # Servers that take every *.safetensors file of a model's folder for weights must pass it by.

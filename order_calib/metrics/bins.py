@@ -70,7 +70,11 @@ def add_up(claims: Claims, edges: Tensor) -> Tensor:
     return sums.scatter_add_(2, places(claims, edges).expand_as(terms), terms)
 
 
-class Curve(NamedTuple):
+def ece_of(claims: Claims, bins: int = BINS) -> float:
+    return float(Bins(*add_up(claims.pooled(), equal_width(bins))).errors())
+
+
+class Diagram(NamedTuple):
     """The bins that hold anything: the points of a reliability diagram."""
 
     place: Tensor
@@ -81,7 +85,7 @@ class Curve(NamedTuple):
     size: Tensor
 
     @classmethod
-    def of(cls, claims: Claims, examples: Examples, edges: Tensor) -> "Curve":
+    def of(cls, claims: Claims, examples: Examples, edges: Tensor) -> "Diagram":
         """Pools all events."""
         known = claims.weight.flatten() > 0
         numbers = examples.numbers[:, None].expand_as(claims.weight).flatten()[known]

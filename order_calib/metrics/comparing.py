@@ -13,7 +13,7 @@ from order_calib.data.independence.examples import examples_of
 from order_calib.data.independence.student import Z
 from order_calib.data.reader import Batch
 from order_calib.metrics import scoring
-from order_calib.metrics.bins import BINS, Bins, Curve, add_up, equal_width, places
+from order_calib.metrics.bins import BINS, Bins, Diagram, add_up, equal_width, places
 from order_calib.metrics.comparison import Comparison
 from order_calib.metrics.intervals import Estimate, Resampler
 from order_calib.metrics.scoring import Claims, Probabilities
@@ -87,12 +87,12 @@ def _compared(batches: Mapping[str, Batch], edges: Tensor, seed: int) -> Compari
 
     metrics, eces = {}, {}  # the second has an ECE for each draw
     for name, rows in scored.items():
-        curve = Curve.of(rows.claims, examples, edges)
-        mean, deviation = curve.error_by_chance()
+        diagram = Diagram.of(rows.claims, examples, edges)
+        mean, deviation = diagram.error_by_chance()
         by_chance = Estimate(mean, mean - Z * deviation, mean + Z * deviation)
         eces[name] = resampler.absolute_sums(_gaps(rows.claims), places(rows.claims, edges).T)
         metrics[name] = {m: _estimate(resampler, m, terms) for m, terms in rows.terms.items()} | {
-            "ece": resampler.around(curve.error(), float(eces[name].std())).clipped(0, 1),
+            "ece": resampler.around(diagram.error(), float(eces[name].std())).clipped(0, 1),
             "ece_if_calibrated": by_chance.clipped(0, 1),
         }
 

@@ -11,7 +11,7 @@ from order_calib.data.independence.folds import Folds
 from order_calib.fitting.method import Method
 from order_calib.fitting.methods import networks, slopes
 from order_calib.fitting.minimise import minimise, with_gradient
-from order_calib.fitting.shrink import shrink
+from order_calib.fitting.shrink import fit_and_shrink
 from tests.samples import miscalibrated
 
 
@@ -31,9 +31,12 @@ def blended(targets, guesses, folds):
     view = types.SimpleNamespace(
         scaled=lambda _: 0 * targets, losses=lambda outputs: (outputs - targets).square()
     )
-    problem = types.SimpleNamespace(folds=folds, options=types.SimpleNamespace(guard=True))
+    problem = types.SimpleNamespace(
+        folds=folds, can_learn=True, options=types.SimpleNamespace(guard=True, progress=False)
+    )
     method = Guesses(problem, view)
-    return shrink(method, [method.candidate("guess", [g] * folds.count, True) for g in guesses])
+    method.fit = lambda: [method.candidate("guess", [g] * folds.count, True) for g in guesses]
+    return fit_and_shrink(method)
 
 
 def test_the_best_candidate_wins_and_is_shrunk_as_far_as_the_rows_say():

@@ -269,7 +269,7 @@ def test_a_stream_never_holds_much_more_than_its_sample(monkeypatch):
 
     def watched(self, *args):
         add(self, *args)
-        held.append(sum(map(len, self._parts)))
+        held.append(sum(len(part.top) for part in self._parts))
 
     monkeypatch.setattr(Sample, "add", watched)
     oc.fit([(X, LABELS)] * 100, method="temperature", max_rows=500)

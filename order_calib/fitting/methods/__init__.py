@@ -1,35 +1,29 @@
 """One file for each method, and the choice among them."""
 
-from collections.abc import Callable
-
 from order_calib.fitting.method import Method
-from order_calib.fitting.methods import class_stage, curves, diagonal, linear, networks, slopes
+from order_calib.fitting.methods import curves, diagonal, linear, networks, slopes
 from order_calib.fitting.problem import Problem
-
-# Those that are the same whatever the scores are.
-_PAPERS: dict[str, Callable[[Problem], Method]] = {
-    "temperature": slopes.TemperatureMethod,
-    "diag": diagonal.DiagonalMethod,
-    "oi": networks.SortedNetworks,
-    "op": networks.SortedNetworks,
-    "vector": linear.AffineMethod,
-    "matrix": linear.AffineMethod,
-    "dirichlet": linear.AffineMethod,
-    "unconstrained": networks.Perceptrons,
-}
+from order_calib.fitting.segments import Segments
 
 
-def choose(problem: Problem, can_improve: bool) -> Method:
-    options, keep = problem.options, problem.options.keep_predictions
-    two_sided = problem.lone_scores or problem.num_classes == 2
-    if options.method == "temperature" and two_sided:
+def choose(problem: Problem) -> Method:
+    options, name = problem.options, problem.options.method
+    if options.default_maps and problem.is_two_sided:
+        moves_zero = options.keep_predictions is False
+        if options.keep_predictions is None:
+            moves_zero = problem.lone_scores and name == "auto"
+        has_both = 0 in problem.summary.labels and 1 in problem.summary.labels
+        return curves.CurvesMethod(problem, moves_zero and has_both)
+    if options.default_maps:
+        return slopes.RankSlopesMethod(problem, "oi" if problem.has_class_stage else name)
+    if name == "temperature" and problem.is_two_sided:
         return curves.StraightMethod(problem)
-    if not options.default_maps:
-        return _PAPERS[options.method](problem)
-    if two_sided:
-        free = options.method == "auto" and (problem.lone_scores if keep is None else not keep)
-        has_both = bool((problem.summary.labels == 0).any() & (problem.summary.labels == 1).any())
-        return curves.CurvesMethod(problem, moves_zero=free and has_both)
-    if keep is False and can_improve and problem.folds.count > 1:
-        return class_stage.after_the_better_map(problem)
-    return slopes.RankSlopesMethod(problem, options.method)
+    if name == "temperature":
+        return Method(problem, Segments.cut(problem))
+    if name == "diag":
+        return diagonal.DiagonalMethod(problem)
+    if name in ("oi", "op"):
+        return networks.SortedNetworks(problem)
+    if name == "unconstrained":
+        return networks.Perceptrons(problem)
+    return linear.AffineMethod(problem)

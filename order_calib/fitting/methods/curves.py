@@ -1,6 +1,5 @@
 """The default for one score, two columns or many labels: `Curves`."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.fitting.method import Candidate, Method, Parts
+from order_calib.fitting.method import Candidate, Method, Parts, start_share
 from order_calib.fitting.methods.pieces import Pieces
 from order_calib.fitting.minimise import minimise, with_gradient
 from order_calib.fitting.problem import Problem
@@ -18,7 +17,7 @@ from order_calib.maps.built import built
 from order_calib.maps.curves import Curves
 
 
-class Prior(NamedTuple):
+class CurvePrior(NamedTuple):
     """Standard deviations. All but the last are of the logarithm of the slope."""
 
     compression: float  # 1 makes the curve a logarithm far from its centre
@@ -28,14 +27,17 @@ class Prior(NamedTuple):
     label_offset: float = 0
 
 
-_LINE, _CURVE = Prior(0, 0, 0), Prior(0.5, 0.4, 0.2)
-# How alike the labels are is chosen by cross-validation.
+_LINE = CurvePrior(0, 0, 0)
+_CURVE = CurvePrior(0.5, 0.4, 0.2)
+# A label's own slope and offset. Cross-validation chooses how alike the labels are.
 _LABELS = {"alike": (0.08, 0.25), "apart": (0.4, 1.5)}
 # The slope and the offset that all labels share are hardly held at all.
 _SHARED_SLOPE, _SHARED_OFFSET = 4.0, 6.0
 # Where the sign is kept, the curve may have to be almost level between 0 and the centre.
 _LEVEL_STRETCH = 2.0
-_STEPS, _ROUNDS, _TOLERANCE = 40, 4, 5e-5
+# Training takes up to so many rounds, of so many steps.
+_ROUNDS, _STEPS = 4, 40
+_TOLERANCE = 5e-5
 
 
 class StraightMethod(Method):
@@ -44,17 +46,18 @@ class StraightMethod(Method):
     view: LoneScores
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, LoneScores.of(problem))
+        super().__init__(problem, LoneScores(problem))
         self.held = problem.start.held(self.view.scores.abs()).copysign(self.view.scores)
-        self.start, self.start_name = self.held * problem.start.slope, problem.start.name
+        self.start = self.held * problem.start.slope
+        self.start_name = problem.start.name
         self.num_labels = self.held.shape[1]
 
     def build(self, parts: Parts) -> Curves:
         slopes = self.held.new_full((self.num_labels, 1), self.problem.start.slope).double()
-        return self._stretched(slopes[0, :0], slopes, torch.zeros_like(slopes[:, 0]))
+        return self._stretched(slopes.new_zeros(0), slopes, slopes.new_zeros(self.num_labels))
 
     def _stretched(self, knots: Tensor, slopes: Tensor, offsets: Tensor) -> Curves:
-        _, reach, leak, *_ = self.problem.start
+        reach, leak = self.problem.start.reach, self.problem.start.leak
         if leak < 1:
             more = torch.cat([knots, knots.new_tensor([-reach, reach])]).unique()
             starts = functional.pad(more, (1, 0), value=-math.inf)
@@ -71,18 +74,20 @@ class CurvesMethod(StraightMethod):
 
     def __init__(self, problem: Problem, moves_zero: bool) -> None:
         super().__init__(problem)
-        self.moves_zero, self.line = moves_zero, None
-        self.pieces = Pieces(dataclasses.replace(self.view, scores=self.held), self.folds)
+        self.moves_zero = moves_zero
+        self.pieces = Pieces(self.held.double(), self.view, self.folds)
+        self.line = None
         if moves_zero:
             self.line = min(self._candidates("line", _LINE), key=lambda line: line.loss)
-            self.start, self.start_name = self.line.outputs, "line"
+            self.start = self.line.outputs
+            self.start_name = "line"
 
     def fit(self) -> Iterator[Candidate]:
         if self.num_labels > 1 and not self.moves_zero:
             yield from self._candidates("line", _LINE)
         yield from self._candidates("curve", _CURVE)
 
-    def _candidates(self, name: str, prior: Prior) -> Iterator[Candidate]:
+    def _candidates(self, name: str, prior: CurvePrior) -> Iterator[Candidate]:
         if self.num_labels == 1:
             yield self.candidate(name, *self._train(prior))
             return
@@ -90,29 +95,29 @@ class CurvesMethod(StraightMethod):
             trained = self._train(prior._replace(label_slope=slope, label_offset=offset))
             yield self.candidate(name, *trained, labels=labels)
 
-    def _shapes(self, prior: Prior) -> tuple[Tensor, Tensor]:
+    def _shapes(self, prior: CurvePrior) -> tuple[Tensor, Tensor]:
         """What each standard normal parameter adds to the pieces' log-slopes and to the offset: for
         those that the labels share, and for each label's own."""
-        places, ones = self.pieces.places, torch.ones_like(self.pieces.places)
+        places = self.pieces.places
+        ones = torch.ones_like(places)
+        bends = [-prior.compression * places.cosh().log(), prior.sides * places.sign() / 2]
+        # Each piece can wander, and takes along those that lie further from the centre.
         outward = (places[None] * places[:, None].sign() >= places[:, None].abs()).double()
-        bends = [
-            -prior.compression * places.cosh().log(),
-            prior.sides * places.sign() / 2,
-            *(prior.wander * outward),
-        ]
+        near_zero = []
         if not self.moves_zero:
-            bends += [_LEVEL_STRETCH * self.pieces.between, prior.sides * self.pieces.signs / 2]
+            near_zero = [_LEVEL_STRETCH * self.pieces.between, prior.sides * self.pieces.signs / 2]
 
         def with_offset(rows: list[Tensor], offset: float) -> Tensor:
             shapes = torch.block_diag(torch.stack(rows), ones[:1] * offset * self.moves_zero)
             return shapes[shapes.any(1)]
 
-        own = [prior.label_slope * row for row in (ones, *bends[:2], *bends[len(places) + 2 :])]
-        shared = with_offset([_SHARED_SLOPE * ones, *bends], _SHARED_OFFSET)
-        return shared, with_offset(own, prior.label_offset)
+        shared = [_SHARED_SLOPE * ones, *bends, *(prior.wander * outward), *near_zero]
+        own = [prior.label_slope * row for row in (ones, *bends, *near_zero)]
+        return with_offset(shared, _SHARED_OFFSET), with_offset(own, prior.label_offset)
 
-    def _train(self, prior: Prior) -> tuple[list[Any], bool]:
-        pieces, (shared, own) = self.pieces, self._shapes(prior)
+    def _train(self, prior: CurvePrior) -> tuple[list[Any], bool]:
+        pieces = self.pieces
+        shared, own = self._shapes(prior)
         ramps = pieces.ramps(pieces.grid, pieces.centre if self.moves_zero else 0.0)
         offset = pieces.log_odds * self.moves_zero
 
@@ -158,10 +163,12 @@ class CurvesMethod(StraightMethod):
     def build(self, parts: Parts) -> Curves:
         if not (parts or self.line):
             return super().build(parts)
-        straight = self.pieces.places.new_tensor([self.problem.start.slope, 0])
-        rest = round(1 - sum(share for share, _ in parts), 9)
-        slopes, offsets = (rest * t for t in (self.line.models[-1] if self.line else straight))
+        start = self.pieces.places.new_tensor([self.problem.start.slope, 0])
+        if self.line:
+            start = self.line.models[-1]
+        slopes, offsets = (start_share(parts) * t for t in start)
         for share, candidate in parts:
             more_slopes, more_offsets = candidate.models[-1]
-            slopes, offsets = slopes + share * more_slopes, offsets + share * more_offsets
+            slopes = slopes + share * more_slopes
+            offsets = offsets + share * more_offsets
         return self._stretched(self.pieces.knots, slopes, offsets)

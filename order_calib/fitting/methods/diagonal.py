@@ -16,11 +16,14 @@ from order_calib.nn.diagonal import Diagonal, FrozenDiagonal, secants
 # Unless the paper's ReLU networks are asked for, the integrand is this smooth one.
 _SMOOTH = (16,), "tanh"
 _PANELS = 512
-# The panels reach this many temperatures from a typical top, and leave out this share of rows.
-_REACH, _LEFT_OUT = 200, 0.02
+# The panels reach this many temperatures from a typical top.
+_REACH = 200
+# They leave out the lowest logits of this share of the rows.
+_LEFT_OUT = 0.02
 _SHORTEST_GAP = 1e-3
 _WEIGHT_PENALTY = 1.0
-_STEPS, _TOLERANCE = 100, 1e-4
+_STEPS = 100
+_TOLERANCE = 1e-4
 
 
 class DiagonalMethod(Method):
@@ -31,7 +34,8 @@ class DiagonalMethod(Method):
         self.slope = problem.slope / problem.shrinkage
         self.knots = ((problem.summary.top[:, None] - self.view.depths) * problem.shrinkage).float()
         highest, lowest = self.knots[:, 0], self.knots[:, -1]
-        middle, reach = float(highest.median()), _REACH / self.slope
+        middle = float(highest.median())
+        reach = _REACH / self.slope
         low = max(float(lowest.kthvalue(1 + int(_LEFT_OUT * len(lowest))).values), middle - reach)
         high = min(float(highest.max()), middle + reach)
         self.bounds = min(low, high - 1 / self.slope), high
@@ -45,7 +49,8 @@ class DiagonalMethod(Method):
         )
 
     def fit(self) -> Iterator[Candidate]:
-        for hidden in (asked := architectures(self.problem)):
+        asked = architectures(self.problem)
+        for hidden in asked:
             yield self.candidate("diag", *self._train(hidden, "relu"), hidden=list(hidden))
         if not asked:
             yield self.candidate("diag", *self._train(*_SMOOTH))

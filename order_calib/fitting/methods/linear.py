@@ -7,26 +7,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.fitting.bias import losses_and_pulls
 from order_calib.fitting.method import Candidate, Method, Parts
-from order_calib.fitting.minimise import chunks, minimise
+from order_calib.fitting.minimise import cache_sized, losses_and_pulls, minimise
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.whole_rows import WholeRows
 from order_calib.maps.baselines import Affine, own_log_probabilities
 from order_calib.maps.built import built
-from order_calib.maps.rank_slopes import tempering
 from order_calib.nn.served import Map
 
 PENALTIES = (1e5, 1e4, 1e3, 1e2, 1e1, 1.0)
-# A logit is a few units, so a weight of the matrix costs more than a bias. The diagonal is pulled
-# only to its own mean, and as gently as a bias: that bounds a class with no rows.
-_BIAS_PENALTY, _COMMON_PRECISION = 1 / 25, 1.0
+# A logit is a few units, so a bias takes only this share of the penalty on the matrix. So does the
+# diagonal, which is pulled to its own mean: that bounds a class with no rows.
+_BIAS_PENALTY = 1 / 25
+# The precision of that mean.
+_COMMON_PRECISION = 1.0
 # The held-out loss can rise a little and fall again as a penalty is relaxed, but not from here.
 _HOPELESS = 1.03
-_STEPS, _AFFINE_TOLERANCE = 150, 2e-5
+_STEPS = 150
+_AFFINE_TOLERANCE = 2e-5
 
-# The precisions of a bias, of a weight on the diagonal and of one off it, and settings to report.
-Prior = tuple[float, float, float, dict[str, Any]]
+
+class Precisions(NamedTuple):
+    """A Gaussian prior: one over the variance of each kind of weight."""
+
+    bias: float
+    diagonal: float
+    mixing: float
+    settings: dict[str, Any]  # for the report
 
 
 class Terms(NamedTuple):
@@ -61,12 +68,14 @@ class LinearMethod(Method):
         mixing = (pulls.mT @ evidence[:, : self.columns]).flatten(-2)
         return torch.cat([pulls.sum(-2), diagonal, diagonal.sum(-1, keepdim=True), mixing], -1)
 
-    def train(self, name: str, priors: Sequence[Prior], tolerance: float) -> Iterator[Candidate]:
+    def train(
+        self, name: str, priors: Sequence[Precisions], tolerance: float
+    ) -> Iterator[Candidate]:
         """The priors must widen. Each goes on from where the last one ended."""
         view, folds, evidence = self.view, self.folds, self.evidence
         base = self.start + view.masks + self.problem.absences()
         curvature = base.new_ones((2 + self.columns) * base.shape[1] + 1)
-        for rows in chunks(base):
+        for rows in cache_sized(base):
             p = base[rows].softmax(1)
             curvature += self._sums(p * (1 - p) * folds.weights[rows, None], evidence[rows] ** 2)
         precision = torch.zeros_like(curvature)
@@ -74,21 +83,24 @@ class LinearMethod(Method):
         def objective(parameters: Tensor) -> tuple[Tensor, Tensor]:
             gradient = parameters * precision
             loss = (parameters * gradient).sum(1) / 2
-            for rows in chunks(base):
+            for rows in cache_sized(base):
                 logits = self._terms(parameters).of(evidence[rows]).add_(base[rows])
                 losses, pulls = losses_and_pulls(logits, view.labels[rows])
                 loss += (losses * folds.training[:, rows]).sum(1)
                 gradient += self._sums(pulls.mul_(folds.training[:, rows, None]), evidence[rows])
             return loss, gradient
 
-        found, best = precision.repeat(folds.count, 1), math.inf
+        found = precision.repeat(folds.count, 1)
+        best = math.inf
         for bias, diagonal, mixing, settings in priors:
             values = bias, diagonal, _COMMON_PRECISION, mixing
             for field, value in zip(self._terms(precision), values, strict=True):
                 field.fill_(value)
             found, done, _ = minimise(objective, found, curvature + precision, _STEPS, tolerance)
-            yield (candidate := self.candidate(name, list(found), done, **settings))
-            if candidate.loss > _HOPELESS * (best := min(best, candidate.loss)):
+            candidate = self.candidate(name, list(found), done, **settings)
+            yield candidate
+            best = min(best, candidate.loss)
+            if candidate.loss > _HOPELESS * best:
                 return
 
     def predict(self, model: Tensor, rows: Tensor) -> Tensor:
@@ -99,30 +111,33 @@ class LinearMethod(Method):
         ((share, candidate),) = parts
         mean = self._terms(share * torch.stack(list(candidate.models)).mean(0))
         tensors = {"bias": mean.of(-centre[None])[0], "diagonal": mean.diagonal + mean.common}
-        return tensors | ({"mixing": mean.mixing.clone()} if self.columns else {})
+        if self.columns:
+            tensors["mixing"] = mean.mixing.clone()
+        return tensors
 
 
 class AffineMethod(LinearMethod):
     """The baselines: vector and matrix scaling, and Dirichlet calibration."""
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, WholeRows.of(problem))
+        super().__init__(problem, WholeRows(problem))
         self.kind = problem.options.method
         if self.kind == "dirichlet":
             self.start = own_log_probabilities(self.start, self.view.slope)
-        self.evidence, self.columns = self.start, problem.num_classes * (self.kind != "vector")
+        self.evidence = self.start
+        self.columns = 0 if self.kind == "vector" else problem.num_classes
 
     def fit(self) -> Iterator[Candidate]:
         given = self.problem.options.penalty
-        priors = [
-            (2 * penalty * _BIAS_PENALTY,) * 2 + (2 * penalty, {"penalty": penalty})
-            for penalty in (PENALTIES if given is None else [given])
-        ]
+        priors = []
+        for penalty in PENALTIES if given is None else [given]:
+            gentle = 2 * penalty * _BIAS_PENALTY
+            priors.append(Precisions(gentle, gentle, 2 * penalty, {"penalty": penalty}))
         return self.train(self.kind, priors, _AFFINE_TOLERANCE)
 
     def build(self, parts: Parts) -> Map:
         if not parts:
-            return tempering(self.problem.num_classes, self.problem.slope)
+            return super().build(parts)
         tensors = self.tensors(parts, torch.zeros_like(self.start[0]))
         tensors["log_slope"] = self.start.new_tensor(math.log(self.view.slope))
         return built(lambda: Affine(self.problem.num_classes, -1, self.kind), tensors)

@@ -9,15 +9,17 @@ from order_calib.fitting.problem import Problem
 from order_calib.maps.built import Module
 from order_calib.nn.layers import hidden_widths
 
-# The paper leaves out the last up to so many classes, and the first above.
-_PAPERS_WIDTHS, _FEW_CLASSES = (1, 2, 10, 20, 50, 100, 150, 500), 100
+# The paper's hidden widths, for up to so many classes and for more.
+_FEW_CLASSES = 100
+_WIDTHS_FOR_FEW = (1, 2, 10, 20, 50, 100, 150)
+_WIDTHS_FOR_MANY = (2, 10, 20, 50, 100, 150, 500)
 
 
 def architectures(problem: Problem) -> list[tuple[int, ...]]:
     """Those that the caller asked for, if any."""
     if problem.options.hidden is not None:
         return [hidden_widths(problem.options.hidden)]
-    widths = _PAPERS_WIDTHS[:-1] if problem.num_classes <= _FEW_CLASSES else _PAPERS_WIDTHS[1:]
+    widths = _WIDTHS_FOR_FEW if problem.num_classes <= _FEW_CLASSES else _WIDTHS_FOR_MANY
     depths = (1, 2, 3) if problem.options.protocol else ()
     return [(width,) * depth for depth in depths for width in widths]
 

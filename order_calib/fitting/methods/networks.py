@@ -3,26 +3,32 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from order_calib.fitting.bias import losses_and_pulls
 from order_calib.fitting.method import Candidate, Method, Parts
 from order_calib.fitting.methods.modules import architectures, drawn
+from order_calib.fitting.minimise import losses_and_pulls
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.whole_rows import WholeRows
 from order_calib.maps.baselines import Unconstrained
 from order_calib.maps.built import built, prefixed
 from order_calib.maps.ensemble import Ensemble
-from order_calib.maps.rank_slopes import strict_tempering, tempering
+from order_calib.maps.rank_slopes import strict_tempering
 from order_calib.nn.layers import mlp
 from order_calib.nn.ranked import OrderInvariant, OrderPreserving
 from order_calib.nn.served import Map
 
 # Adam's settings are the paper's authors'.
-_LEARNING_RATE, _WEIGHT_DECAY, _EPOCHS = 0.005, 0.0005, 40
-_PATIENCE, _BATCHES_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 6, 16, 32, 256
+_LEARNING_RATE = 0.005
+_WEIGHT_DECAY = 0.0005
+_EPOCHS = 40
+# Training stops once the best epoch lies so many epochs back.
+_PATIENCE = 6
+_BATCHES_AN_EPOCH = 16
+_SMALLEST_BATCH, _LARGEST_BATCH = 32, 256
 # A network sees logits in units of this many temperatures.
 _SPREAD = 4.0
 _USUAL_HIDDEN = (50, 50)
@@ -34,8 +40,9 @@ class _Networks(Method):
     view: WholeRows
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, WholeRows.of(problem))
-        self.centre, self.absences = self.start.mean(), problem.absences()
+        super().__init__(problem, WholeRows(problem))
+        self.centre = self.start.mean()
+        self.absences = problem.absences()
 
     def new(self, hidden: Sequence[int]) -> nn.Module:
         raise NotImplementedError
@@ -61,7 +68,7 @@ class _Networks(Method):
         return best._replace(converged=losses[-1] >= (1 - _STILL_LEARNING) * min(losses[:-1]))
 
     def _epoch(self, models: Sequence[nn.Module], optimiser: torch.optim.Optimizer) -> None:
-        view, weights = self.view, self.folds.weights / self.folds.weights.mean()
+        weights = self.folds.weights / self.folds.weights.mean()
         order = torch.randperm(len(weights), generator=self.problem.generator)
         fitted = [order[training[order] > 0] for training in self.folds.training]
         size = min(max(len(fitted[0]) // _BATCHES_AN_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH)
@@ -71,8 +78,8 @@ class _Networks(Method):
             with torch.enable_grad():
                 outputs = torch.cat(list(map(self.predict, models, batches)))
             rows = torch.cat(batches)
-            logits = outputs + view.masks[rows] + self.absences
-            pulls = losses_and_pulls(logits, view.labels[rows])[1]
+            logits = outputs + self.view.masks[rows] + self.absences
+            pulls = losses_and_pulls(logits, self.view.labels[rows])[1]
             outputs.backward(pulls * (weights[rows, None] * len(models) / len(rows)))
             optimiser.step()
 
@@ -88,7 +95,7 @@ class _Networks(Method):
 class SortedNetworks(_Networks):
     """OI and OP."""
 
-    def new(self, hidden: Sequence[int]) -> OrderInvariant | OrderPreserving:
+    def new(self, hidden: Sequence[int]) -> Any:
         kind = OrderInvariant if self.problem.options.method == "oi" else OrderPreserving
         return kind(self.problem.num_classes, hidden, head=self.problem.head)
 
@@ -115,7 +122,7 @@ class Perceptrons(_Networks):
 
     def build(self, parts: Parts) -> Map:
         if not parts:
-            return tempering(self.problem.num_classes, self.problem.slope)
+            return super().build(parts)
         ((share, candidate),) = parts
         shape = self.problem.num_classes, -1, candidate.settings["hidden"], self.folds.count
         return built(lambda: Unconstrained(*shape, _SPREAD, share), self.tensors(candidate))

@@ -14,10 +14,13 @@ from order_calib.fitting.whole_rows import LoneScores
 from order_calib.reference.curve import edges
 
 # Knots lie this far apart in the asinh of the distance from the centre, or further if there would
-# be too many. Labels are counted at so many points of each piece.
-_KNOT_STEP, _MOST_KNOTS, _POINTS_A_PIECE = 0.4, 40, 6
+# be too many.
+_KNOT_STEP, _MOST_KNOTS = 0.4, 40
+# Labels are counted at so many points of each piece.
+_POINTS_A_PIECE = 6
 # The unit of distance is the one within which this share of each class lies.
 _NEAR = 0.25
+# The centre is found among all positives, and about so many of the other scores.
 _MOST_SCORES = 2**18
 
 
@@ -30,20 +33,23 @@ class Pieces:
         of all rows. As in Platt's fit, the positives hold one negative more, and the reverse.
     """
 
-    def __init__(self, view: LoneScores, folds: Folds) -> None:
-        counted, scores, positive = view.counted, view.scores.double(), view.labels == 1
+    def __init__(self, scores: Tensor, view: LoneScores, folds: Folds) -> None:
+        counted = view.counted
+        positive = view.labels == 1
         weights = folds.weights.double()[:, None] * counted
         if weights.shape[1] > 1:
             # What a label's rows are worth depends on its positives, which a sample weights less.
             own, every = (w.sum(0) / w.square().sum(0) for w in (weights * positive, weights))
             weights *= (own / every).nan_to_num(1)
         self.centre, self.unit = _centre_and_unit(
-            *(t[counted] for t in (scores, positive, weights))
+            scores[counted], positive[counted], weights[counted]
         )
         bounds = self._bounds(scores, scores[counted])
-        self.knots, middles = bounds[1:-1], (bounds[1:] + bounds[:-1]) / 2
+        self.knots = bounds[1:-1]
         self.places = self._place(bounds).unfold(0, 2, 1).mean(1)
-        self.between, self.signs = (middles * (middles - self.centre) < 0).double(), middles.sign()
+        middles = bounds.unfold(0, 2, 1).mean(1)
+        self.between = (middles * (middles - self.centre) < 0).double()
+        self.signs = middles.sign()
 
         shares = torch.arange(_POINTS_A_PIECE).double() / _POINTS_A_PIECE
         points = torch.lerp(bounds[:-1, None], bounds[1:, None], shares)
@@ -55,7 +61,8 @@ class Pieces:
         sides = self._count(positive, folds, weights)
         totals = sides.sum((2, 3), keepdim=True)
         flipped = sides / (totals + 2)
-        self.counts, self.positives = sides.sum(0), sides[1] - flipped[1] + flipped[0]
+        self.counts = sides.sum(0)
+        self.positives = sides[1] - flipped[1] + flipped[0]
         self.log_odds = float((totals[:, -1] + 1).log().diff(dim=0))
 
     def _place(self, scores: Tensor) -> Tensor:
@@ -63,32 +70,28 @@ class Pieces:
 
     def _bounds(self, scores: Tensor, counted: Tensor) -> Tensor:
         """The knots, and beyond them an end for each outer piece."""
-        low, high = (
-            (float(self._place(end)) for end in counted.aminmax()) if len(counted) else (0, 0)
-        )
+        low = high = 0.0
+        if len(counted):
+            low, high = map(float, self._place(counted).aminmax())
         step = max(_KNOT_STEP, (high - low) / _MOST_KNOTS)
-        first, last = min(math.ceil(low / step + 0.5), 0), max(math.floor(high / step - 0.5), 0)
+        first = min(math.ceil(low / step + 0.5), 0)
+        last = max(math.floor(high / step - 0.5), 0)
         knots = self.centre + self.unit * (torch.arange(first, last + 1).double() * step).sinh()
         # Knots are served in float32.
         knots = functional.pad(knots, (0, 1)).float().unique().double()
-        lowest = torch.minimum(scores.amin(), knots[:1] - self.unit * step)
-        return torch.cat(
-            [lowest, knots, torch.maximum(scores.amax(), knots[-1:] + self.unit * step)]
-        )
+        lowest = scores.amin().minimum(knots[:1] - self.unit * step)
+        highest = scores.amax().maximum(knots[-1:] + self.unit * step)
+        return torch.cat([lowest, knots, highest])
 
     def _count(self, positive: Tensor, folds: Folds, weights: Tensor) -> Tensor:
         """Negatives and positives. A row's weight is split between the two points around it."""
-        labels, points = positive.shape[1], len(self.grid)
-        lines = (positive * (folds.count + 1) + folds.of_row[:, None]) * labels + torch.arange(
-            labels
-        )
-        cells, size = (
-            (lines * points + self._point).flatten(),
-            2 * (folds.count + 1) * labels * points,
-        )
-        held = cells.bincount((weights * (1 - self._past)).flatten(), size)
-        held += (cells + 1).bincount((weights * self._past).flatten(), size)
-        held = held.view(2, -1, labels, points)
+        shape = torch.Size([2, folds.count + 1, positive.shape[1], len(self.grid)])
+        side_and_fold = positive * shape[1] + folds.of_row[:, None]
+        line = side_and_fold * shape[2] + torch.arange(shape[2])
+        cells = (line * shape[3] + self._point).flatten()
+        held = cells.bincount((weights * (1 - self._past)).flatten(), shape.numel())
+        held += (cells + 1).bincount((weights * self._past).flatten(), shape.numel())
+        held = held.view(shape)
         return (held.sum(1, keepdim=True) - held * (folds.count > 1)).clamp(min=0)
 
     def ramps(self, scores: Tensor, origin: float) -> Tensor:
@@ -98,7 +101,8 @@ class Pieces:
 
     def heights(self, slopes: Tensor, offsets: Tensor, rows: Tensor) -> Tensor:
         """The images of some rows' scores, under (labels, pieces) slopes."""
-        at_grid, points = self.ramps(self.grid, 0.0) @ slopes.T + offsets, self._point[rows]
+        at_grid = self.ramps(self.grid, 0.0) @ slopes.T + offsets
+        points = self._point[rows]
         under, over = at_grid.gather(0, points), at_grid.gather(0, points + 1)
         return torch.lerp(under, over, self._past[rows]).float()
 
@@ -106,14 +110,12 @@ class Pieces:
 def _centre_and_unit(scores: Tensor, positive: Tensor, weights: Tensor) -> tuple[float, float]:
     if not len(scores):
         return 0.0, 1.0
-    # Every positive is kept, since they may be few.
     kept = positive | (torch.arange(len(scores)) % math.ceil(len(scores) / _MOST_SCORES) == 0)
     values, places = scores[kept].unique(return_inverse=True)
-    masses = [
-        places.bincount(weights[kept] * (positive[kept] == side), len(values))
-        for side in (False, True)
-    ]
-    negatives, positives = (mass / mass.sum().clamp(min=1e-300) for mass in masses)
+    masses = torch.stack(
+        [places.bincount((weights * side)[kept]) for side in (~positive, positive)]
+    )
+    negatives, positives = functional.normalize(masses, p=1, eps=1e-300)
     split = int((negatives - positives).cumsum(0).argmax())
     centre = float(values[split : split + 2].mean())
     distances, order = (values - centre).abs().sort()

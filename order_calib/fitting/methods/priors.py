@@ -10,7 +10,7 @@ from order_calib.fitting.methods.ramps import MOST_CLASSES, RAMPS_A_KNOT, Ramps
 from order_calib.reference.rank_slopes import ABOVE, BELOW, BIAS, CLASS_WEIGHTS, CONTROLS
 
 
-class Prior(NamedTuple):
+class SlopesPrior(NamedTuple):
     """The standard deviation of each kind of weight. They were tuned on calibration splits."""
 
     constant: float  # of a control, in every row
@@ -22,17 +22,17 @@ class Prior(NamedTuple):
     beside_gap: float = 0
     bias: float = 0
 
-    def toward(self, other: "Prior", share: float) -> "Prior":
-        return Prior(*(a + share * (b - a) for a, b in zip(self, other, strict=True)))
+    def toward(self, other: "SlopesPrior", share: float) -> "SlopesPrior":
+        return SlopesPrior(*(a + share * (b - a) for a, b in zip(self, other, strict=True)))
 
-    def wider(self, factor: float) -> "Prior":
+    def wider(self, factor: float) -> "SlopesPrior":
         return self._replace(
             first_class=factor * self.first_class, beside_gap=factor * self.beside_gap
         )
 
 
-TIMID = Prior(constant=0.2, trend=0.07, kink=0.04, gap_depth=0.25, together=1.0)
-BOLD = Prior(constant=0.3, trend=0.14, kink=0.15, gap_depth=0.35, together=0.9)
+TIMID = SlopesPrior(constant=0.2, trend=0.07, kink=0.04, gap_depth=0.25, together=1.0)
+BOLD = SlopesPrior(constant=0.3, trend=0.14, kink=0.15, gap_depth=0.35, together=0.9)
 BY_CLASS = BOLD._replace(first_class=0.2, beside_gap=0.22, bias=1.2)
 # The deviations for a class hold at so many classes, and fall with this power of their number.
 _TUNED_CLASSES, _CLASS_POWER = 10, 0.2
@@ -49,7 +49,8 @@ class Information(NamedTuple):
         """`pulls` are each row's gradient for its log-slopes."""
         # Past a few nats, a wrong row's loss is a line and has no curvature.
         pulls = pulls * (weights / pulls.sum(1).clamp(min=1)).sqrt()[:, None]
-        features, on_controls = ramps.features, pulls @ ramps.blank.basis
+        features = ramps.features
+        on_controls = pulls @ ramps.blank.basis
         by_row = (features.row_ramps[:, :, None] * on_controls[:, None]).flatten(1)
         shared = torch.cat([by_row, (pulls[:, None] @ features.gap_ramps)[:, 0]], 1)
 
@@ -66,7 +67,7 @@ class Parameters:
     """Numbers that are standard normal under a prior, turned so that the guess at the Hessian is
     diagonal. That diagonal is `curvature`, less the prior's own, which is 1."""
 
-    def __init__(self, ramps: Ramps, prior: Prior, information: Information) -> None:
+    def __init__(self, ramps: Ramps, prior: SlopesPrior, information: Information) -> None:
         root = _shared_root(ramps, prior).double()
         variances, axes = torch.linalg.eigh(root.T @ root)
         root = (axes * variances.clamp(min=0).sqrt()).T
@@ -76,9 +77,8 @@ class Parameters:
         deviations = self._root.new_tensor(
             [prior.first_class] * CONTROLS + [prior.beside_gap] * 2 + [prior.bias]
         )
-        deviations *= (
-            _TUNED_CLASSES / min(ramps.problem.num_classes, MOST_CLASSES)
-        ) ** _CLASS_POWER
+        classes = min(ramps.problem.num_classes, MOST_CLASSES)
+        deviations *= (_TUNED_CLASSES / classes) ** _CLASS_POWER
         deviations = functional.pad(deviations.expand(len(ramps.classes), -1), (0, 0, 0, 1))
         self._deviations = deviations if prior.bias else deviations[:0]
         own = information.own[: len(self._deviations)] * self._deviations.square()
@@ -93,26 +93,27 @@ class Parameters:
 
     def class_size(self, numbers: Tensor) -> float:
         """How far the classes' weights outgrow the prior: MacKay's update of its variance."""
-        sizes, curvature = self._own(numbers)[..., :BIAS], self._own(self.curvature)[..., :BIAS]
+        sizes = self._own(numbers)[..., :BIAS]
+        curvature = self._own(self.curvature)[..., :BIAS]
         return float(sizes.square().mean(0).sum() / (curvature / (1 + curvature)).sum())
 
 
-def _shared_root(ramps: Ramps, prior: Prior) -> Tensor:
+def _shared_root(ramps: Ramps, prior: SlopesPrior) -> Tensor:
     """A matrix that turns independent standard normal numbers into the shared weights."""
-    like, features, gap_ramps = ramps.deviations, ramps.features, ramps.sizes.gap_ramps
+    features, gap_ramps = ramps.features, ramps.sizes.gap_ramps
 
-    def eye(size: int) -> Tensor:
-        return torch.eye(size, dtype=like.dtype)
+    def each(size: int, deviation: float) -> Tensor:
+        """A number of its own for each of `size` weights."""
+        return deviation * torch.eye(size, dtype=torch.float32)
 
-    trend = like.new_full((1, RAMPS_A_KNOT), prior.trend)
-    rows = torch.kron(
-        torch.diag(1 / ramps.deviations), torch.cat([trend, prior.kink * eye(RAMPS_A_KNOT)])
-    )
+    # A row of padding is one more number, which moves all of those weights together.
+    of_a_knot = functional.pad(each(RAMPS_A_KNOT, prior.kink), (0, 0, 1, 0), value=prior.trend)
+    rows = torch.kron(torch.diag(1 / ramps.deviations), of_a_knot)
     # The constant takes back each ramp's mean, so that a ramp changes nothing on average.
     rows = torch.cat([rows, -rows @ features.row_ramps[:, :-1].mean(0)[:, None]], 1)
-    rows = torch.cat([rows, prior.constant * eye(rows.shape[1])[-1:]])
-    controls = torch.cat([eye(CONTROLS), like.new_full((1, CONTROLS), prior.together)])
-    root = torch.block_diag(torch.kron(rows, controls), prior.gap_depth * eye(gap_ramps))
+    rows = torch.cat([rows, each(rows.shape[1], prior.constant)[-1:]])
+    controls = functional.pad(each(CONTROLS, 1), (0, 0, 0, 1), value=prior.together)
+    root = torch.block_diag(torch.kron(rows, controls), each(gap_ramps, prior.gap_depth))
     # A gap ramp counts from its mean at the first gap.
     means = root[:, -gap_ramps:] @ features.gap_ramps[:, 0].mean(0)
     root[:, -gap_ramps - CONTROLS : -gap_ramps] -= means[:, None]

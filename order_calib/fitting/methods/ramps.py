@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from order_calib.data.arrays import selected
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.segments import Segments
 from order_calib.maps.built import built
@@ -12,15 +13,17 @@ from order_calib.maps.rank_slopes import RankSlopes
 from order_calib.reference.rank_slopes import (
     CLASS_WEIGHTS,
     CONTROLS,
-    Features,
     Sizes,
     Weights,
     features_of,
     log_factors,
 )
 
-# The knots whose depths the row's ramps read, and the ramps' edges in standard deviations.
-_RAMP_KNOTS, _RAMP_EDGES, _LEAST_DEVIATION = (1, 2, 3, 5, 9, -1), (-3.0, -1.0, 0.0, 1.0, 3.0), 0.05
+# The knots whose depths the row's ramps read.
+_RAMP_KNOTS = (1, 2, 3, 5, 9, -1)
+# The edges of those ramps, in standard deviations, to which this is added so that none is 0.
+_RAMP_EDGES = (-3.0, -1.0, 0.0, 1.0, 3.0)
+_LEAST_DEVIATION = 0.05
 RAMPS_A_KNOT = len(_RAMP_EDGES) - 1
 # The edges of the ramps of a gap's own depth, which is log(1 + nats).
 _GAP_EDGES = (0.0, 0.7, 1.4, 2.1, 2.8, 5.0)
@@ -40,9 +43,10 @@ class Ramps:
             # A second knot on the head's last rank: the segment of no length between is the tail's.
             columns = columns[view.ranks < problem.head]
             columns = torch.cat([columns, columns[-1:]])
-        self.ranks, depths = view.ranks[columns], view.depths[:, columns]
+        self.ranks = view.ranks[columns]
+        depths = view.depths[:, columns]
         segments = len(columns) - 1
-        last = segments - (problem.head is not None)
+        last = segments - 1 if problem.head else segments
         knots = torch.tensor(sorted({last if k < 0 else min(k, last) for k in _RAMP_KNOTS}))
         self.ramp_knots = knots.repeat_interleave(RAMPS_A_KNOT)
         self.sizes = Sizes(
@@ -53,10 +57,11 @@ class Ramps:
         )
 
         slope, reach, leak, bend, _ = problem.start
-        self.scalars = depths.new_tensor([math.log(slope), reach * slope, leak, bend])
+        scalars = depths.new_tensor([math.log(slope), reach * slope, leak, bend])
         # Ramps with no edges give the depths themselves.
-        whole, none = depths.new_tensor([0, math.inf]).expand(len(knots), 2), depths.new_zeros(0, 2)
-        blank = Weights._make([*self.scalars, _basis(segments), whole, none, none, none])
+        whole = depths.new_tensor([0, math.inf]).expand(len(knots), 2)
+        none = depths.new_zeros(0, 2)
+        blank = Weights._make([*scalars, _basis(segments), whole, none, none, none])
         logs = features_of(depths, rows, knots, blank).row_ramps[:, :-1]
         self.deviations = logs.std(0, correction=0) + _LEAST_DEVIATION
         edges = logs.mean(0)[:, None] + self.deviations[:, None] * depths.new_tensor(_RAMP_EDGES)
@@ -74,18 +79,19 @@ class Ramps:
         return self.blank._replace(row_weights=rows.unflatten(-1, (-1, CONTROLS)), gap_weights=gaps)
 
     def log_factors(self, shared: Tensor, own: Tensor, rows: Tensor | slice) -> Tensor:
-        features = Features(*(t[rows] for t in self.features))
+        features = selected(self.features, rows)
         return log_factors(features, self._weights(shared), own if own.numel() else None)
 
     def map(self, shared: Tensor, own: Tensor | None) -> RankSlopes:
-        width, head, by_class = self.problem.num_classes, self.problem.head, own is not None
+        width, sizes = self.problem.num_classes, self.sizes
         knots = torch.cat([self.ranks, self.ramp_knots])
         tensors = {"knots": knots, "weights": self._weights(shared).pack()}
-        if own is not None:
+        if own is None:
+            sizes = sizes._replace(class_gaps=0)
+        else:
             tensors["class_weights"] = own.new_zeros(width, CLASS_WEIGHTS)
             tensors["class_weights"][self.classes] = own[:-1]
-        sizes = self.sizes._replace(class_gaps=self.sizes.class_gaps * by_class)
-        return built(lambda: RankSlopes(width, head, sizes, by_class), tensors)
+        return built(lambda: RankSlopes(width, self.problem.head, sizes, own is not None), tensors)
 
 
 def _basis(segments: int) -> Tensor:

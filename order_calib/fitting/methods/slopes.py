@@ -1,7 +1,7 @@
 """The default for three or more classes: `RankSlopes`, whose log-slopes are linear in its weights.
 
-So the mean of folds, the blend of candidates and the way back to the temperature are all one map of
-the same size. The method's outputs are the logarithms of its slopes over the start's.
+So the mean of folds, the mixture of candidates and the way back to the temperature are all one map
+of the same size. The method's outputs are the logarithms of its slopes over the start's.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from torch import Tensor
 from order_calib.fitting.method import Candidate, Method, Parts
 from order_calib.fitting.methods.priors import BOLD, BY_CLASS, TIMID, Information, Parameters
 from order_calib.fitting.methods.ramps import Ramps
-from order_calib.fitting.minimise import chunks, minimise, with_gradient
+from order_calib.fitting.minimise import cache_sized, minimise, with_gradient
 from order_calib.fitting.problem import Problem
 from order_calib.fitting.segments import Segments
 from order_calib.fitting.start import Start
-from order_calib.maps.rank_slopes import RankSlopes, strict_tempering, tempering
+from order_calib.maps.rank_slopes import RankSlopes, strict_tempering
 from order_calib.reference.rank_slopes import CONTROLS
 
 # Each method's candidates.
@@ -24,17 +24,11 @@ _PRIORS = {"auto": {"oi": TIMID, "op": BY_CLASS}, "oi": {"oi": BOLD}, "op": {"op
 # With few wrong rows, the folds cannot tell a good fit from a lucky one, so the prior is tighter.
 # It is as wide as it can be once the start's loss over all rows is this many nats.
 _NATS_TO_JUDGE = 150
-# If the classes' weights come out far larger than their prior, a wider prior is tried too.
+# If the classes' weights come out so many times larger than their prior, a wider prior is tried
+# too. It is at most so many times wider.
 _FAR_LARGER, _MOST_WIDENED = 1.35, 2.5
-_STEPS, _TOLERANCE = 60, 1e-3
-
-
-class TemperatureMethod(Method):
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, Segments.cut(problem))
-
-    def build(self, parts: Parts) -> RankSlopes:
-        return tempering(self.problem.num_classes, self.problem.slope)
+_STEPS = 60
+_TOLERANCE = 1e-3
 
 
 class RankSlopesMethod(Method):
@@ -42,17 +36,17 @@ class RankSlopesMethod(Method):
 
     def __init__(self, problem: Problem, name: str) -> None:
         segments = Segments.cut(problem, problem.head)
-        self.ramps, self.priors = Ramps(problem, segments), _PRIORS[name]
+        self.ramps = Ramps(problem, segments)
+        self.priors = _PRIORS[name]
         unit = self.ramps.features.secants * (problem.start.slope / problem.slope)
         super().__init__(problem, segments.in_logs_of(unit))
-        self.start, self.start_name = torch.zeros_like(unit), problem.start.name
+        self.start = torch.zeros_like(unit)
+        self.start_name = problem.start.name
 
     def fit(self) -> Iterator[Candidate]:
-        with torch.enable_grad():
-            losses = self.view.losses(logs := self.start.clone().requires_grad_())
-            (pulls,) = torch.autograd.grad(losses.sum(), logs)
+        losses, pulls = with_gradient(lambda logs: [self.view.losses(logs)])(self.start)
         information = Information.of(self.ramps, pulls, self.folds.weights)
-        boldness = min(float(losses.detach() @ self.folds.weights) / _NATS_TO_JUDGE, 1)
+        boldness = min(float(losses @ self.folds.weights) / _NATS_TO_JUDGE, 1)
         for name, bold in self.priors.items():
             prior = TIMID.toward(bold, boldness)
             view = self.view.without_absent_classes() if prior.bias else self.view
@@ -66,7 +60,7 @@ class RankSlopesMethod(Method):
     def _train(self, name: str, view: Segments, parameters: Parameters) -> tuple[Candidate, Tensor]:
         def losses(numbers: Tensor) -> Iterator[Tensor]:
             yield numbers.square().sum(1) / 2
-            for rows in chunks(view.gaps):
+            for rows in cache_sized(view.gaps):
                 logs = self.ramps.log_factors(*parameters.model(numbers), rows)
                 yield (view[rows].losses(logs) * self.folds.training[:, rows]).sum(1)
 
@@ -83,8 +77,11 @@ class RankSlopesMethod(Method):
         problem, sizes = self.problem, self.ramps.sizes
         if not parts and problem.start == Start(problem.slope):
             return strict_tempering(problem.num_classes, problem.slope, problem.head)
-        models = [(share / len(c.models), a, b) for share, c in parts for a, b in c.models]
-        zeros = self.start.new_zeros((sizes.row_ramps + 1) * CONTROLS + sizes.gap_ramps)
-        shared = sum((share * weights for share, weights, _ in models), zeros)
-        own = [share * weights for share, _, weights in models if len(weights)]
-        return self.ramps.map(shared, torch.stack(own).sum(0) if own else None)
+        shared = self.start.new_zeros((sizes.row_ramps + 1) * CONTROLS + sizes.gap_ramps)
+        by_class = []
+        for share, candidate in parts:
+            for fold_shared, fold_own in candidate.models:
+                shared += share / self.folds.count * fold_shared
+                if len(fold_own):
+                    by_class.append(share / self.folds.count * fold_own)
+        return self.ramps.map(shared, torch.stack(by_class).sum(0) if by_class else None)
