@@ -11,6 +11,7 @@ import torch
 
 import order_calib as oc
 from order_calib.cli.main import main
+from order_calib.thresholds import SERVING_ERROR
 from tests.samples import miscalibrated
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -111,7 +112,7 @@ def test_a_server_without_torch_gives_the_calibrators_results(name):
             own = expected[: len(served)]
             np.testing.assert_allclose(served, own, rtol=0, atol=1e-5)
             # A threshold can be tiny, so a small probability must be right as a share of itself.
-            np.testing.assert_allclose(served, own, rtol=1e-4, atol=1e-30)
+            np.testing.assert_allclose(served, own, rtol=SERVING_ERROR / 2, atol=1e-30)
             if calibrator.binary or calibrator.multilabel:
                 np.testing.assert_array_equal(served > 0.5, own > 0.5)
             else:

@@ -13,7 +13,6 @@ from order_calib.cli import interrupts, names
 from order_calib.cli.split import Request, Split
 from order_calib.data.arrays import as_scores
 
-SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 NO_PICKLES = (
     "A pickle can run code, so it is refused. If you trust one, load it yourself and save it with "
     "numpy.savez('data.npz', logits=logits, labels=labels)."
@@ -73,7 +72,7 @@ def _read_arrays(path: Path) -> dict[str, Any]:
 
 
 def _load(path: Path) -> Any:
-    match path.suffix.lower():
+    match names.file_format(path):
         case ".safetensors":
             return safetensors.torch.load_file(path)
         case ".pt" | ".pth":

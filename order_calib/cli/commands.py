@@ -7,7 +7,7 @@ from typing import Any
 
 import order_calib as oc
 from order_calib import storage
-from order_calib.cli import archives, data, evaluation, names
+from order_calib.cli import data, evaluation, names
 from order_calib.cli.evaluation import Result
 from order_calib.cli.split import Request, Split
 from order_calib.data.resemblance import is_distribution
@@ -28,11 +28,16 @@ def run_fit(args: Namespace) -> Result:
     _settle_kind(split, request)
 
     def fit(rows: Split) -> oc.Calibrator:
-        options = {
-            key: vars(args)[key] for key in ("method", "keep_predictions", "max_rows", "seed")
-        }
         with rows.explaining():
-            return oc.fit(rows.scores, rows.labels, **rows.keywords(request), **options)
+            return oc.fit(
+                rows.scores,
+                rows.labels,
+                method=args.method,
+                keep_predictions=args.keep_predictions,
+                max_rows=args.max_rows,
+                seed=args.seed,
+                **rows.keywords(request),
+            )
 
     calibrator = fit(split)
     if calibrator.binary and split.table and split.table.has_header:
@@ -41,14 +46,14 @@ def run_fit(args: Namespace) -> Result:
     test = splits.get("test")
     if test and test.labels is not None:
         _check(test, request, f"They must be of the same kind as {split.listed('scores')}.")
-        result, table = evaluation.evaluate(calibrator, test, request, args.plot)
+        result, table = evaluation.evaluate(calibrator, test, request)
         scored = "Scored on the file's test split."
     elif parts := evaluation.hold_out(split, request, args.seed):
         rest, held = parts
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the first fit has given them
             on_the_rest = fit(rest)
-        result, table = evaluation.evaluate(on_the_rest, held, request, args.plot)
+        result, table = evaluation.evaluate(on_the_rest, held, request)
         scored = "Scored on a fifth of the rows, by a fit on the rest. The saved one saw them all."
     elif args.plot:
         raise ValueError("There are too few independent rows to hold any out for --plot.")
@@ -66,8 +71,7 @@ def run_fit(args: Namespace) -> Result:
 
 
 def run_apply(args: Namespace) -> Result:
-    kind = names.table_format(args.output) or args.output.suffix
-    if kind not in (".npy", ".npz", ".csv", ".tsv", ".txt", ".parquet"):
+    if names.file_format(args.output) not in (".npy", ".npz", ".csv", ".tsv", ".txt", ".parquet"):
         raise ValueError(f"{args.output} must end in .npy, .npz, .csv, .tsv or .parquet.")
     request = _request(args)
     request.scored = False
@@ -82,20 +86,20 @@ def run_apply(args: Namespace) -> Result:
 def run_evaluate(args: Namespace) -> Result:
     # Two files are a calibrator and its data, or else scores and their labels.
     first = args.calibrator
-    is_data = first and (names.table_format(first) or first.suffix.lower() in archives.SUFFIXES)
+    is_data = first and names.file_format(first) in names.ARCHIVES + names.TABLES
     if is_data and not (args.labels or storage.is_calibrator(first)):
         args.calibrator, args.data, args.labels = None, first, args.data
     request = _request(args)
     if args.calibrator:
         calibrator, split = _calibrator_and_split(args, request)
-        return _shown(split, *evaluation.evaluate(calibrator, split, request, args.plot))
+        return _shown(split, *evaluation.evaluate(calibrator, split, request))
     *_, split = data.read(args.data, request).values()
     _settle_kind(split, request)
-    return _shown(split, *evaluation.audit(split, request, args.plot))
+    return _shown(split, *evaluation.audit(split, request))
 
 
 def run_export(args: Namespace) -> Result:
-    if args.output.suffix.lower() != ".onnx":
+    if names.file_format(args.output) != ".onnx":
         raise ValueError(f"{args.output} must end in .onnx.")
     oc.export_onnx(oc.load(args.calibrator), args.output)
     return {"output": str(args.output)}, f"Wrote {args.output}, which agrees in onnxruntime."
@@ -197,5 +201,5 @@ def check_outputs(args: Namespace) -> None:
         used.append(output)
     if given("plot"):
         oc.plots.new_figure(1, 1)  # which fails without matplotlib
-        if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        if names.file_format(args.plot) not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--plot must end in .png, .svg or .pdf, and it is {args.plot}.")

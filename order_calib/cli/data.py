@@ -17,18 +17,16 @@ def read(path: Path, request: Request | None = None) -> dict[str, Split]:
     splits = {} if _is_table(path) else archives.read_splits(path, request)
     if request.labels and len(splits) > 1:
         raise ValueError(f"{path} has two splits, and {request.labels} could belong to either.")
-    title = next(iter(splits), "")
     has_table_of_labels = request.labels and _is_table(request.labels)
-    from_archive = None
-    if request.labels and not has_table_of_labels:
-        from_archive = archives.read_labels(request.labels)
     if has_table_of_labels or not splits:
         from order_calib.cli.tables import read  # archives do not need pyarrow
 
-        splits[title] = read.read(path, request, splits.get(title), from_archive)
-    if request.labels and not has_table_of_labels:
-        splits[title].arrays["labels"] = from_archive
-        splits[title].read_as["labels"] = [request.labels.name]
+        title = next(iter(splits), "")
+        splits[title] = read.read(path, request, splits.get(title))
+    elif request.labels:
+        (split,) = splits.values()
+        split.arrays["labels"] = archives.read_labels(request.labels)
+        split.read_as["labels"] = [request.labels.name]
 
     for split in splits.values():
         _name_classes(split, request)
@@ -42,14 +40,10 @@ def read(path: Path, request: Request | None = None) -> dict[str, Split]:
 def _is_table(path: Path) -> bool:
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
-    if path.suffix.lower() in archives.SUFFIXES and path.is_file():
-        return False
-    if not names.table_format(path):
-        raise ValueError(
-            f"{path} must end in one of {', '.join(archives.SUFFIXES)}, .csv, .tsv, .txt, .jsonl, "
-            f".parquet. {archives.NO_PICKLES}"
-        )
-    return True
+    known = names.ARCHIVES + names.TABLES
+    if names.file_format(path) not in known:
+        raise ValueError(f"{path} must end in one of {', '.join(known)}. {archives.NO_PICKLES}")
+    return names.file_format(path) in names.TABLES
 
 
 def _name_classes(split: Split, request: Request) -> None:
@@ -88,12 +82,13 @@ def write(path: Path, scores: np.ndarray, name: str, split: Split) -> None:
     """`name` is "logits" or "probs". A format with room for what came with them keeps that."""
     from order_calib.cli.tables import write
 
+    kind = names.file_format(path)
     with writing.replacing(path) as draft:
-        if kind := names.table_format(path):
+        if kind in names.TABLES:
             write.write(draft, kind, scores, name == "probs", split)
         elif split.table and split.table.gap:
             raise ValueError(f"{split.table.gap} An array has no room for that, so write a table.")
-        elif path.suffix == ".npy":
+        elif kind == ".npy":
             np.save(draft, scores)
         else:
             arrays = write.other_columns(split) if split.table else {}

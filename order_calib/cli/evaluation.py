@@ -1,7 +1,6 @@
 """The table and the plot of `fit` and `evaluate`."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,9 +42,7 @@ def hold_out(split: Split, request: Request, seed: int) -> list[Split]:
     return [dataclasses.replace(split, arrays=arrays | {"sample_weight": part}) for part in parts]
 
 
-def evaluate(
-    calibrator: oc.Calibrator, split: Split, request: Request, plot: Path | None
-) -> Result:
+def evaluate(calibrator: oc.Calibrator, split: Split, request: Request) -> Result:
     """Compares the scores with temperature scaling and the calibrator."""
     outputs = {}
     if calibrator.report is not None:
@@ -54,12 +51,12 @@ def evaluate(
             x = log_odds(x) if calibrator.lone_scores else logarithms(x)
         outputs["Temperature"] = x / calibrator.report.temperature
     outputs["After"] = calibrator(split.scores)
-    return _compare(outputs, split, request, plot)
+    return _compare(outputs, split, request)
 
 
-def audit(split: Split, request: Request, plot: Path | None) -> Result:
+def audit(split: Split, request: Request) -> Result:
     """Holds the ECE of the raw scores against what chance alone would give them."""
-    result, table = _compare({}, split, request, plot)
+    result, table = _compare({}, split, request)
     found = result["comparison"]["metrics"]["Before"]
     ece = found["ece"]["value"]
     by_chance = found["ece_if_calibrated"]["high"]
@@ -78,15 +75,15 @@ def audit(split: Split, request: Request, plot: Path | None) -> Result:
     return result | {"likely_to_help": helps}, f"{table}\n\n{verdict}"
 
 
-def _compare(logits: dict, split: Split, request: Request, plot: Path | None) -> Result:
+def _compare(logits: dict, split: Split, request: Request) -> Result:
     """Compares the split's own scores with some `logits`, which are by name."""
     outputs = {"Before": split.scores} | logits
     keywords = split.keywords(request)
     keywords["probabilities"] = dict.fromkeys(logits, False) | {"Before": request.probabilities}
     segments = split.arrays.get("segments")
     comparison = oc.metrics.compare(outputs, split.labels, by=segments, **keywords)
-    if plot:
-        with writing.replacing(plot) as draft:
+    if request.plot:
+        with writing.replacing(request.plot) as draft:
             oc.plots.reliability(outputs, split.labels, **keywords).savefig(draft)
     values = {
         name.lower(): {metric: estimate.value for metric, estimate in estimates.items()}

@@ -42,15 +42,14 @@ _KINDS = {
     "confidence": r"conf(idence)?",
     "score": _SCORE,
 }
-_TABLE_SUFFIX = r"\.parquet$|\.(csv|tsv|txt|jsonl)(?=(\.gz|\.bz2|\.zst)?$)"
+ARCHIVES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
+TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
 
 
-def table_format(path: Path) -> str:
-    """The suffix of a table, past that of any compression. It is empty for any other file."""
-    if path.is_dir():
-        return ".parquet"
-    match = re.search(_TABLE_SUFFIX, path.name.lower())
-    return match[0] if match else ""
+def file_format(path: Path) -> str:
+    """Its suffix. That of a text comes before that of any compression."""
+    name = re.sub(r"(csv|tsv|txt|jsonl)\.(gz|bz2|zst)$", r"\1", path.name.lower())
+    return ".parquet" if path.is_dir() else Path(name).suffix
 
 
 def fold(name: str) -> str:

@@ -24,12 +24,13 @@ _ADVICE: dict[str | None, str] = {
 
 @dataclasses.dataclass
 class Request(Description):
-    """How to read a file. Most fields are the options of the same name."""
+    """How to read a file and score it. Most fields are the options of the same name."""
 
     labels: Path | None = None
     # The columns that options name, by role.
     columns: dict[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     encoding: str | None = None
+    plot: Path | None = None
     # What a calibrator says: how many scores a row has, and the names of their columns.
     known_width: int = 0
     known_columns: Sequence[str] = ()
@@ -64,7 +65,10 @@ class Split:
     def keywords(self, request: Request) -> dict[str, Any]:
         """What the library's functions need to read these rows, beside the scores and labels."""
         return {
-            **{field.name: vars(request)[field.name] for field in dataclasses.fields(Description)},
+            "dim": request.dim,
+            "ignore_index": request.ignore_index,
+            "probabilities": request.probabilities,
+            "multilabel": request.multilabel,
             "class_names": self.class_names,
             "sample_weight": self.arrays.get("sample_weight"),
             "groups": self.arrays.get("groups"),

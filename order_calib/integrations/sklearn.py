@@ -237,7 +237,7 @@ def _keywords_for_groups(estimator: Any) -> list[str]:
 
 def _places(labels: Any, classes: Any) -> np.ndarray:
     """Where each label stands among the classes."""
-    place = {name: i for i, name in enumerate(classes.tolist())}
+    place = {name: i for i, name in enumerate(classes)}
     try:
         return np.array([place[name] for name in np.ravel(labels).tolist()])
     except KeyError as unknown:
@@ -260,11 +260,11 @@ def _choose_response(estimator: Any, X: Any) -> str:
 def _refuse_pairwise_scores(estimator: Any, X: Any) -> None:
     """Three classes make three pairs, so only the predictions can tell what a column means."""
     scores = np.asarray(estimator.decision_function(X))
-    classes = np.asarray(estimator.classes_)
-    if scores.shape[1:] == classes.shape:
-        predicted = _places(estimator.predict(X), classes)
+    count = len(estimator.classes_)
+    if scores.shape[1:] == (count,):
+        predicted = _places(estimator.predict(X), estimator.classes_)
         right_as_classes = np.mean(_settle_tied_votes(estimator, X, scores).argmax(1) == predicted)
-        votes = (scores > 0) @ _MOVED_VOTES + _VOTES_IF_NEGATIVE if len(classes) == 3 else scores
+        votes = (scores > 0) @ _MOVED_VOTES + _VOTES_IF_NEGATIVE if count == 3 else scores
         right_as_pairs = np.mean(votes.argmax(1) == predicted)
         if right_as_classes >= max(0.5, right_as_pairs):
             return
@@ -301,6 +301,6 @@ def _settle_tied_votes(estimator: Any, X: Any, scores: np.ndarray) -> np.ndarray
     if len(rows):
         predicted = estimator.predict(_safe_indexing(indexable(X)[0], rows))
         scores = scores.copy()
-        columns = _places(predicted, np.asarray(estimator.classes_))
+        columns = _places(predicted, estimator.classes_)
         scores[rows, columns] = np.nextafter(scores[rows].max(1), np.inf)
     return scores

@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from order_calib import storage
 from order_calib.data.huggingface import SPAN_FIELDS, paused, pausing, widened
 from order_calib.maps.calibrator import Calibrator
+from order_calib.runtime import checks, torch_private
+from order_calib.storage.writing import AnyPath
 
 # Servers that take every *.safetensors file of a model's folder for weights must pass it by.
 FILE_NAME = "calibrator.oc"
-# A calibrator ignores a row's level if this shift moves no log-probability by more than this.
-_SHIFT, _UNMOVED = 7.0, 1e-3
+# A calibrator ignores a row's level if `_SHIFT` moves no log-probability by more than `_UNMOVED`.
+_SHIFT = 7.0
+_UNMOVED = 1e-3
 # The keywords of `from_pretrained` that say where a file is.
 _HUB_KEYWORDS = "cache_dir force_download local_files_only proxies revision subfolder token"
 
@@ -37,7 +40,6 @@ class _Served:
                 f"calibrator must be a result of oc.fit, and it is a {type(calibrator).__name__}."
             )
         self.calibrator = copy.deepcopy(calibrator).requires_grad_(False).cpu()
-        self.lone_scores = calibrator.binary or calibrator.multilabel
         self._copies: dict[torch.device, Calibrator] = {}
 
     def on(self, device: torch.device) -> Calibrator:
@@ -47,12 +49,13 @@ class _Served:
         return self._copies[device]
 
     def __call__(self, logits: Tensor) -> Tensor:
-        calibrator, scores = self.on(logits.device), logits
+        calibrator = self.on(logits.device)
+        scores = logits
         if calibrator.probabilities:
-            wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-            scores = wide.sigmoid() if self.lone_scores else wide.softmax(calibrator.dim)
+            wide = logits.to(checks.result_type(logits))
+            scores = wide.sigmoid() if calibrator.lone_scores else wide.softmax(calibrator.dim)
         out = calibrator(scores)
-        if self.lone_scores:
+        if calibrator.lone_scores:
             return out
         # A probability of 0 may gain mass, and a row of masks has no softmax.
         masked = logits <= calibrator.mask_level
@@ -63,7 +66,7 @@ class _Served:
 class _Processor(transformers.LogitsProcessor):
     def __init__(self, calibrator: Calibrator) -> None:
         self._served = _Served(calibrator)
-        if self._served.lone_scores:
+        if calibrator.lone_scores:
             raise ValueError(
                 "The calibrator must be fitted on next-token logits, and it takes one score a row "
                 "or a label. Fit it on oc.batches(model, loader, next_token=True)."
@@ -94,7 +97,7 @@ class LogitsProcessor(_Processor):
             )
 
 
-def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | None) -> Any:
+def attach(model: nn.Module, calibrator: Calibrator | AnyPath | None) -> Any:
     """Calibrates what `model` returns and generates, in place, and returns the model.
 
     Rows of classes become log-probabilities, and scores that stand alone stay logits. An entailment
@@ -114,15 +117,16 @@ def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | N
         path = Path(calibrator)
         calibrator = storage.load(path / FILE_NAME if path.is_dir() else path)
     served = None if calibrator is None else _Served(calibrator)
-    problem = getattr(model.config, "problem_type", None)
-    if served and problem == "multi_label_classification" and not served.lone_scores:
-        raise ValueError(
-            "The model is multi-label, and the calibrator takes one class a row. Fit it with "
-            "multilabel=True."
-        )
     if served:
+        problem = getattr(model.config, "problem_type", None)
+        if problem == "multi_label_classification" and not served.calibrator.lone_scores:
+            raise ValueError(
+                "The model is multi-label, and the calibrator takes one class a row. Fit it with "
+                "multilabel=True."
+            )
+        # The copy for the model's device is made now, since a compiled call could not make it.
         served.on(model.device)  # type: ignore[arg-type]
-    outer: Any = getattr(model, "_orig_mod", model)  # the wrapper of torch.compile has this name
+    outer = torch_private.uncompiled(model)
     base = _base(outer)
     for module in (outer, base):
         module.__class__ = _attached_class(_plain_class(module))
@@ -132,7 +136,7 @@ def attach(model: nn.Module, calibrator: Calibrator | str | os.PathLike[str] | N
     return model
 
 
-def load(model_class: Any, name: str | os.PathLike[str], **keywords: Any) -> Any:
+def load(model_class: Any, name: AnyPath, **keywords: Any) -> Any:
     """`model_class.from_pretrained(name, **keywords)`, with the calibrator that was saved there."""
     if Path(name).is_dir() and not Path(name, keywords.get("subfolder", ""), FILE_NAME).exists():
         raise FileNotFoundError(
@@ -148,7 +152,7 @@ def load(model_class: Any, name: str | os.PathLike[str], **keywords: Any) -> Any
 
 @functools.cache
 def _attached_class(kind: Any) -> type:
-    """A subclass, because methods set on the model itself would make a reference cycle."""
+    """A subclass that calibrates. Methods set on the model itself would make a reference cycle."""
     members = {
         "_order_calib_class": kind,
         "__module__": kind.__module__,  # transformers looks a model up by its module and name
@@ -177,6 +181,7 @@ def _empty_model(kind: type) -> Any:
 
 
 def _active(model: Any) -> _Served | None:
+    """The model's calibrator, unless this thread has paused it."""
     served = getattr(model, "_order_calib", None)
     return None if served in paused() else served
 
@@ -196,6 +201,7 @@ def _call(model: Any, run: Any, /, *args: Any, **keywords: Any) -> Any:
 
 
 def _calibrate(model: Any, inputs: Any, output: Any) -> Any:
+    """It has the arguments of a forward hook, which it is in an earlier release's pickles."""
     if (served := _active(model)) is None:
         return output
     if isinstance(output, tuple):
@@ -207,7 +213,8 @@ def _calibrate(model: Any, inputs: Any, output: Any) -> Any:
             parts[i] = _serve(model, served, parts[i], is_span)
         return tuple(parts)
     fields = output if isinstance(output, MutableMapping) else {}
-    if not (names := [name for name in ("logits", *SPAN_FIELDS) if name in fields]):
+    names = [name for name in ("logits", *SPAN_FIELDS) if name in fields]
+    if not names:
         raise TypeError(
             f"attach calibrates the field logits, and {type(model).__name__} returned a "
             f"{type(output).__name__} without it. Load the model with its head, or call the "
@@ -221,10 +228,12 @@ def _calibrate(model: Any, inputs: Any, output: Any) -> Any:
 def _serve(model: Any, served: _Served, raw: Tensor, is_span: bool) -> Tensor:
     if is_span:
         return served(widened(raw, served.calibrator.num_classes))[..., : raw.shape[-1]]
-    out, names = served(raw), model.config.label2id or {}
-    entailment = [int(i) for name, i in names.items() if str(name).lower().startswith("entail")][:1]
-    if entailment and not served.lone_scores:  # zero-shot compares this logit across rows
-        return out - out[..., entailment] + raw[..., entailment]
+    out = served(raw)
+    for name, place in (model.config.label2id or {}).items():
+        # A zero-shot pipeline compares this logit across rows, so it stays as it is.
+        if str(name).lower().startswith("entail") and not served.calibrator.lone_scores:
+            entailment = [int(place)]
+            return out - out[..., entailment] + raw[..., entailment]
     return out
 
 

@@ -102,3 +102,8 @@ def members(module: torch.nn.Module, names: tuple[str, ...]) -> list[Any]:
     """A module's attributes. `Module.__getattr__` is far slower."""
     own = {**module._parameters, **module._buffers, **module._modules}
     return [own[name] if name in own else getattr(module, name) for name in names]
+
+
+def uncompiled(module: nn.Module) -> Any:
+    """The module inside a wrapper of `torch.compile`, or else the module itself."""
+    return getattr(module, "_orig_mod", module)

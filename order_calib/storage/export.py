@@ -5,7 +5,6 @@ import copy
 import json
 import logging
 import math
-import os
 import warnings
 from collections.abc import Iterator
 
@@ -14,15 +13,16 @@ from torch import Tensor, nn
 
 from order_calib import __version__
 from order_calib.maps.calibrator import Calibrator
-from order_calib.storage.file import checked_thresholds
-from order_calib.storage.writing import replacing
+from order_calib.storage.file import thresholds_as_json
+from order_calib.storage.writing import AnyPath, replacing
 
 _TOLERANCE = 1e-5
 _LARGEST = torch.finfo(torch.float32).max
-# The check takes this many rows, or fewer where they would hold more than this many scores.
-_CHECKED_ROWS, _CHECKED_SCORES = 1000, 2**21
+# The check takes as many rows as hold this many scores, within these bounds.
+_CHECKED_SCORES = 2**21
+_FEWEST_ROWS, _MOST_ROWS = 10, 1000
 _WIDEST_SPREAD = 8
-# Each of these is the first logit in one more row. The last three are masks.
+# Each of these is the first logit of one row. The last three are masks.
 _EXTREMES = (1e9, _LARGEST, -1e9, -_LARGEST, -math.inf)
 
 
@@ -40,13 +40,13 @@ class _Probabilities(nn.Module):
         filler = scores.new_zeros(torch.sym_max(1 - rows, 0), *scores.shape[1:])
         # The exporter may take a slice for needless, and leave it out.
         logits = self.calibrator(torch.cat([scores, filler]))[torch.arange(rows, device="cpu")]
-        if self.calibrator.binary or self.calibrator.multilabel:
+        if self.calibrator.lone_scores:
             # Its Sigmoid is within 1e-7, which is not near enough for a small threshold.
             return 1 / (1 + logits.neg().exp())
         return logits.softmax(-1)
 
 
-def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
+def export_onnx(calibrator: Calibrator, path: AnyPath) -> None:
     """Writes a model from `scores` to `probabilities`, once onnxruntime has shown that it agrees.
 
     Both are float32, of shape (batch, classes), or (batch,) for one score a row. The metadata holds
@@ -63,11 +63,7 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
             f"Export needs the extra onnx, and {error.name} is missing: "
             "pip install onnxscript onnxruntime"
         ) from None
-    # JSON has no infinity.
-    thresholds = {
-        name: numbers.clamp(-_LARGEST, _LARGEST).tolist()
-        for name, numbers in checked_thresholds(calibrator).items()
-    }
+    thresholds = thresholds_as_json(calibrator, _LARGEST)  # strict JSON has no infinity
     model = _Probabilities(calibrator).eval()
     scores = _sample(calibrator)
     with replacing(path) as draft, torch.no_grad(), _quietly():
@@ -84,7 +80,7 @@ def export_onnx(calibrator: Calibrator, path: str | os.PathLike[str]) -> None:
             node.metadata_props.clear()  # stack traces, with this machine's paths
         program.model.metadata_props.update(
             class_names=json.dumps(calibrator.class_names),
-            thresholds=json.dumps(thresholds),
+            thresholds=thresholds,
             input="probabilities" if calibrator.probabilities else "logits",
             order_calib_version=__version__,
         )
@@ -115,16 +111,15 @@ def _quietly() -> Iterator[None]:
 
 
 def _sample(calibrator: Calibrator) -> Tensor:
-    """Made-up rows, from unsure to very sure. Then rows with ties, with masks and with extremes."""
+    """Made-up rows, from unsure to very sure. Some have ties, masks or an extreme."""
     width = 1 if calibrator.binary else calibrator.num_classes
-    rows = max(2, min(_CHECKED_ROWS, _CHECKED_SCORES // width))
+    rows = min(max(_CHECKED_SCORES // width, _FEWEST_ROWS), _MOST_ROWS)
     with torch.device("cpu"):
-        noise = torch.randn(rows, width, generator=torch.Generator().manual_seed(0)).float()
-        ordinary = noise * torch.arange(1, rows + 1)[:, None] * (_WIDEST_SPREAD / rows)
-        extreme = noise[:1].repeat(len(_EXTREMES), 1)
-        extreme[:, 0] = torch.tensor(_EXTREMES)
-    masked = noise.masked_fill(noise < noise[:, :1], -math.inf)
-    x = torch.cat([ordinary, noise.round(), masked, extreme])
+        noise = torch.randn(rows, width, generator=torch.Generator().manual_seed(0))
+        x = (noise * torch.linspace(0, _WIDEST_SPREAD, rows)[:, None]).float()
+        x[1::3].round_()
+        x[2::3, 1::2] = -math.inf
+        x[-len(_EXTREMES) :, 0] = torch.tensor(_EXTREMES)
     if calibrator.probabilities:
-        x = x.sigmoid() if calibrator.binary or calibrator.multilabel else x.softmax(1)
+        x = x.sigmoid() if calibrator.lone_scores else x.softmax(1)
     return x[:, 0] if calibrator.binary else x

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import os
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +15,23 @@ from order_calib.data.arrays import as_tensor
 from order_calib.maps.calibrator import Calibrator
 from order_calib.maps.report import Report
 from order_calib.storage.architecture import KEYWORDS, describe, rebuild
-from order_calib.storage.writing import replacing
+from order_calib.storage.writing import AnyPath, replacing
 
 FORMAT = "order_calib"
-VERSION = 4
+_VERSIONS = ("1", "2", "3", "4")
+VERSION = _VERSIONS[-1]
 # A safetensors file starts with the length of its header, in so many bytes, and pads it to them.
 _LENGTH_BYTES = 8
 
 
-def save(calibrator: torch.nn.Module, path: str | os.PathLike[str]) -> None:
+def save(calibrator: torch.nn.Module, path: AnyPath) -> None:
     """Writes a result of `fit`, or a module of `oc.nn` other than `Integrand`, atomically."""
     data = to_bytes(calibrator)
     with replacing(path) as draft:
         draft.write_bytes(data)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: AnyPath) -> Any:
     """Reads what `save` wrote, onto the CPU and ready to serve. It runs no code from the file."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {path}.")
@@ -42,7 +43,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     return from_bytes(Path(path).read_bytes(), path)
 
 
-def is_calibrator(path: str | os.PathLike[str]) -> bool:
+def is_calibrator(path: AnyPath) -> bool:
     """Whether `save` wrote this file."""
     try:
         return _metadata(path).get("format") == FORMAT
@@ -67,13 +68,12 @@ def to_bytes(module: torch.nn.Module) -> bytes:
         ) from None
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": VERSION,
         # A size may be a NumPy scalar, as `labels.max() + 1` is.
         "architecture": json.dumps(architecture, default=lambda number: number.item()),
     }
     if isinstance(module, Calibrator):
-        thresholds = checked_thresholds(module)
-        metadata["thresholds"] = json.dumps({name: t.tolist() for name, t in thresholds.items()})
+        metadata["thresholds"] = thresholds_as_json(module)
         if module.report is not None:
             metadata["report"] = module.report.to_json()
     metadata["checksum"] = _checksum(metadata, tensors)
@@ -98,15 +98,14 @@ def from_bytes(data: bytes, source: object) -> Any:
         if "report" in metadata:
             module.report = Report.from_json(metadata["report"])
         for name, value in json.loads(metadata.get("thresholds", "{}")).items():
-            by_class = isinstance(value, list)
-            module.thresholds[name] = as_tensor(name, value) if by_class else value
+            module.thresholds[name] = as_tensor(name, value) if isinstance(value, list) else value
     except Exception as error:  # a constructor may raise any kind for keywords that are wrong
         raise ValueError(f"{source} is damaged. {_one_line(error)}") from None
     return module.requires_grad_(False).eval()
 
 
-def checked_thresholds(calibrator: Calibrator) -> dict[str, Tensor]:
-    """Its thresholds in float64. The user fills them, so they are checked when they are written."""
+def thresholds_as_json(calibrator: Calibrator, largest: float = math.inf) -> str:
+    """With none beyond `largest`. The user fills them, so they are checked here."""
     checked = {}
     for name, value in calibrator.thresholds.items():
         numbers = as_tensor(f"thresholds[{name!r}]", value).double()
@@ -116,8 +115,8 @@ def checked_thresholds(calibrator: Calibrator) -> dict[str, Tensor]:
                 "thresholds must map a string to a float, or to one for each of the "
                 f"{calibrator.num_classes} classes, with no NaN. It has {name!r}: {value!r:.200}."
             )
-        checked[name] = numbers
-    return checked
+        checked[name] = numbers.clamp(-largest, largest).tolist()
+    return json.dumps(checked)
 
 
 def _split(data: bytes) -> tuple[dict[str, Any], bytes]:
@@ -126,7 +125,7 @@ def _split(data: bytes) -> tuple[dict[str, Any], bytes]:
     return json.loads(data[_LENGTH_BYTES:end]), data[end:]
 
 
-def _metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+def _metadata(path: AnyPath) -> dict[str, str]:
     with safetensors.safe_open(path, "pt") as file:
         return file.metadata() or {}
 
@@ -137,7 +136,7 @@ def _check_format(source: object, metadata: dict[str, str]) -> None:
             f"{source} is a safetensors file, but not a calibrator that oc.save wrote."
         )
     version = metadata.get("version")
-    if version not in list(map(str, range(1, VERSION + 1))):
+    if version not in _VERSIONS:
         raise ValueError(
             f"{source} has format version {version!r:.20}, and this release reads up to version "
             f"{VERSION}. A newer release wrote it: upgrade order_calib."

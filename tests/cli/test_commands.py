@@ -80,6 +80,10 @@ FORMS = {
         np.save("labels.npy", LABELS) or saved(val_logits=X, val_labels=LABELS * 0) + " labels.npy"
     ),
     "csv": table,
+    "a table, and an array of labels": lambda: (
+        np.save("y.npy", LABELS)
+        or table("a,b,c,n", "{0},{1},{2},{4}") + " y.npy --ignore-column -1"
+    ),
     "from Excel": lambda: table(
         "Label;a;b;c", "{3};{0};{1};{2}\n;;;", encoding="utf-8-sig", newline="\r\n"
     ),
@@ -149,9 +153,10 @@ def test_a_file_with_splits_is_fitted_on_one_and_scored_on_the_other(run):
 def test_apply(run):
     run("fit data.npz -o out --method temperature")
     calibrator = oc.load("out")
-    for name in ("a.npy --proba", "a.npz", "a.csv"):
+    for name in ("a.npy --proba", "a.npz", "a.csv", "B.NPY"):
         assert run(f"apply out data.npz -o {name}")[0] == 0
     np.testing.assert_array_equal(np.load("a.npy"), calibrator.predict_proba(X))
+    np.testing.assert_array_equal(np.load("B.NPY"), calibrator(X))
     np.testing.assert_array_equal(np.load("a.npz")["logits"], calibrator(X))
     text = np.loadtxt("a.csv", np.float32, delimiter=",", skiprows=1)
     np.testing.assert_array_equal(text, np.column_stack([calibrator(X), LABELS]))

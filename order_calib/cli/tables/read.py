@@ -1,26 +1,31 @@
 """Reads the scores of a table, and the labels of that table or another."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from order_calib.cli import labels, names
+from order_calib.cli import archives, labels, names
 from order_calib.cli.split import Request, Split
 from order_calib.cli.tables import json_lines, parquet, roles, text
 from order_calib.cli.tables.join import join
 from order_calib.cli.tables.options import by_name, by_number, option, question
-from order_calib.cli.tables.table import Column, Table, listed, names_of, titles
+from order_calib.cli.tables.table import Column, Table, columns_of, listed, names_of, titles
 
 
-def read(path: Path, request: Request, split: Split | None, truth: np.ndarray | None) -> Split:
-    """`split` and `truth` are any scores and labels from archives. The rest comes from tables."""
-    tables = [] if split else [_open(path, request.encoding)]
-    if request.labels and truth is None:
-        tables.append(_open(request.labels, request.encoding))
+def read(path: Path, request: Request, split: Split | None) -> Split:
+    """`split` holds the scores already, if they come from an archive."""
+    paths = filter(None, [path, request.labels])
+    tables = [_open(p, request.encoding) for p in paths if names.file_format(p) in names.TABLES]
     for table in tables:
         roles.name_roles(table, tables, request)
-    split = split or _split(tables[0], tables[-1].roles["labels"], truth, request)
+    if request.labels and names.file_format(request.labels) in names.ARCHIVES:
+        array = archives.read_labels(request.labels)
+        columns = columns_of(itertools.repeat("labels"), array.reshape(len(array), -1))
+        tables.append(Table(request.labels, columns))
+        tables[-1].roles["labels"] = columns
+    split = split or _split(tables[0], tables[-1].roles["labels"], request)
 
     found: dict[str, list[Column]] = {}
     if own := split.table:
@@ -56,7 +61,7 @@ def read(path: Path, request: Request, split: Split | None, truth: np.ndarray | 
 
 
 def _open(path: Path, encoding: str | None) -> Table:
-    kind = names.table_format(path)
+    kind = names.file_format(path)
     try:
         if kind == ".parquet":
             return parquet.read(path)
@@ -66,26 +71,22 @@ def _open(path: Path, encoding: str | None) -> Table:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _split(
-    table: Table, of_labels: list[Column], truth: np.ndarray | None, request: Request
-) -> Split:
-    """The table's scores. The labels help to find them, and are some columns or else `truth`."""
-    if request.scored and not of_labels and truth is None:
+def _split(table: Table, of_labels: list[Column], request: Request) -> Split:
+    """The table's scores. The columns of labels help to find them."""
+    if request.scored and not of_labels:
         raise ValueError(
             f"{table.path} has no labels. Name their file after it, or one of "
             f"{listed(table.columns)} with --label-column."
         )
     seen = names_of(of_labels)
-    if not request.multilabel and (of_labels or truth is not None):
-        words, _ = labels.distinct(of_labels[0].text() if truth is None else truth)
+    if of_labels and not request.multilabel:
+        words, _ = labels.distinct(of_labels[0].text())
         seen = sorted(set(words[~labels.left_out(words, request)].tolist()))
     columns = table.roles["scores"] or roles.find_scores(table, request, seen)
     if len(known := by_name(request.known_columns, columns)) == len(columns):
         columns = known
     table.roles["scores"] = columns
     scores = _scores(table, columns, request.known_width)
-    if truth is not None and len(truth) != len(scores):
-        raise ValueError(f"There are {len(scores)} rows and {len(truth)} labels. {table.gap}")
 
     own = titles(columns)
     split = Split(table.path, scores, all(map(names.says_probabilities, own)), table=table)
@@ -95,11 +96,11 @@ def _split(
         is_marked = 1 < len(set(bare) - set(own)) == len(own) and set(own).isdisjoint(seen)
         if table.has_header:
             split.class_names = bare if is_marked else own
-    elif truth is None and _is_confidence(table, request, len(seen)):
+    elif _is_confidence(table, request, len(seen)):
         split.class_names = names.WRONG_AND_RIGHT
         split.notes.append("The score is for whether the prediction is right.")
     if table.roles["predictions"] and split.class_names != names.WRONG_AND_RIGHT:
-        raise ValueError("--prediction-column needs one score a row, and labels in a table.")
+        raise ValueError("--prediction-column needs one score a row.")
     return split
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -179,6 +179,11 @@ class Table:
                 f"{self.place(self.filled[row])} has {column.text()[row][:40]!r} in column "
                 f"{column.name!r}, {reason}"
             )
+
+
+def columns_of(titles: Iterable[str], values: np.ndarray) -> list[Column]:
+    """From an array of (rows, columns)."""
+    return list(map(Column, titles, map(pa.array, values.T)))
 
 
 def names_of(columns: Sequence[Column]) -> list[str]:

@@ -1,6 +1,5 @@
 """Writes calibrated scores into the table that they came from."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pyarrow as pa
 from order_calib.cli import names
 from order_calib.cli.split import Split
 from order_calib.cli.tables import parquet, text
-from order_calib.cli.tables.table import Column, Table, names_of
+from order_calib.cli.tables.table import Column, Table, columns_of, names_of
 
 
 def write(path: Path, kind: str, scores: np.ndarray, probabilities: bool, split: Split) -> None:
@@ -20,7 +19,7 @@ def write(path: Path, kind: str, scores: np.ndarray, probabilities: bool, split:
     classes = split.class_names or ()
     if len(classes) != scores.shape[1]:
         classes = [f"class_{i}" for i in range(scores.shape[1])]
-    table = split.table or Table(path, _columns(classes, scores))
+    table = split.table or Table(path, columns_of(classes, scores))
     old = table.roles["scores"] or table.columns
     if not table.has_header:
         usual = dict(zip(old + table.roles["labels"], [*classes, "label"], strict=False))
@@ -45,7 +44,7 @@ def write(path: Path, kind: str, scores: np.ndarray, probabilities: bool, split:
             lists = [row[:length] for row, length in zip(values, column.lengths, strict=True)]
             new[column] = [Column(column.name, pa.array(lists))]
         else:
-            new[column] = _columns(column.titles(), values)
+            new[column] = columns_of(column.titles(), values)
     columns = [column for each in new.values() for column in each]
 
     # What came from other files follows, if it has one value for each row or each score.
@@ -54,17 +53,13 @@ def write(path: Path, kind: str, scores: np.ndarray, probabilities: bool, split:
         title = "label" if name == "labels" else name
         own = [title] if cells.size == rows else [f"{title}_{each}" for each in classes]
         if cells.size == rows * len(own):
-            columns += _columns([_unused(each, taken) for each in own], cells.reshape(rows, -1))
+            columns += columns_of([_unused(each, taken) for each in own], cells.reshape(rows, -1))
     if rows < len(table.rows):
         columns = [column.take(table.rows) for column in columns]
     if kind == ".parquet":
         parquet.write(path, columns, table)
     else:
         text.write(path, columns, table, tabs=kind == ".tsv")
-
-
-def _columns(titles: Sequence[str], values: np.ndarray) -> list[Column]:
-    return list(map(Column, titles, map(pa.array, values.T)))
 
 
 def _unused(name: str, taken: set[str]) -> str:

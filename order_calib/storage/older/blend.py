@@ -2,6 +2,8 @@
 
 A row is seen at a few ranks, its knots, and every gap between two knots has the same slope. That
 slope is a convex blend of the temperature's, DIAG's and those of small networks.
+
+The constructors only say what shape each tensor has. A file gives it its type and its values.
 """
 
 from collections.abc import Sequence
@@ -36,37 +38,47 @@ class RankNetwork(nn.Module):
         controls: int,
     ) -> None:
         super().__init__()
-        self.num_slopes, self.num_features, self.width = num_slopes, num_features, width
-        self.num_classes, self.num_slots, self.controls = num_classes, num_slots, controls
-        self.first = nn.Parameter(torch.zeros(width, num_features))
-        self.first_bias = nn.Parameter(torch.zeros(width))
-        self.last = nn.Parameter(torch.zeros(controls, width))
-        self.last_bias = nn.Parameter(torch.zeros(controls))
+        self.num_slopes = num_slopes
+        self.num_features = num_features
+        self.width = width
+        self.num_classes = num_classes
+        self.num_slots = num_slots
+        self.controls = controls
+        for layer, inputs, outputs in [("first", num_features, width), ("last", width, controls)]:
+            setattr(self, layer, nn.Parameter(torch.zeros(outputs, inputs)))
+            setattr(self, f"{layer}_bias", nn.Parameter(torch.zeros(outputs)))
+            if num_slots:
+                setattr(self, f"{layer}_shifts", nn.Parameter(torch.zeros(2 * num_slots, outputs)))
         if num_slots:
-            self.first_shifts = nn.Parameter(torch.zeros(2 * num_slots, width))
-            self.last_shifts = nn.Parameter(torch.zeros(2 * num_slots, controls))
-            self.register_buffer("slot_of_class", torch.zeros(num_classes, dtype=torch.int64))
+            self.register_buffer("slot_of_class", torch.zeros(num_classes))
         self.register_buffer("basis", torch.zeros(num_slopes, controls))
 
     def forward(self, features: Tensor, first_two: Tensor) -> Tensor:
-        dtype = features.dtype
-        hidden = functional.linear(features, self.first.to(dtype), self.first_bias.to(dtype))
-        if self.num_slots:
+        def layer(name: str, x: Tensor) -> Tensor:
+            weight, bias = (getattr(self, name + part).to(x.dtype) for part in ("", "_bias"))
+            out = functional.linear(x, weight, bias)
+            if not self.num_slots:
+                return out
             first, second = self.slot_of_class[first_two].unbind(-1)
-            hidden = hidden + self._shift(self.first_shifts.to(dtype), first, second)
-        controls = functional.linear(hidden.relu(), self.last.to(dtype), self.last_bias.to(dtype))
-        if self.num_slots:
-            controls = controls + self._shift(self.last_shifts.to(dtype), first, second)
-        return functional.softplus(controls @ self.basis.to(dtype).T + UNIT_SLOPE)
+            shifts = getattr(self, f"{name}_shifts").to(x.dtype)
+            return out + (shifts[first] + shifts[second + self.num_slots])
 
-    def _shift(self, table: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        rows = table.index_select(0, first.flatten())
-        rows = rows + table.index_select(0, second.flatten() + self.num_slots)
-        return rows.view(*first.shape, table.shape[1])
+        controls = layer("last", layer("first", features).relu())
+        return functional.softplus(controls @ self.basis.to(features.dtype).T + UNIT_SLOPE)
 
 
 class Blend(SortedMap):
-    """Without a diagonal or networks, this is temperature scaling in strict order."""
+    """Without a diagonal or networks, this is temperature scaling in strict order.
+
+    Attributes:
+        value_ranks, gap_ranks: The knots whose values, and whose depths, are features.
+        feature_limit: How far out a feature may lie.
+        tail_reach: How far under a head its last knot lies, in temperatures.
+        shortest_gap: The shortest gap that has a secant, in temperatures.
+        shares: Those of the temperature, of the diagonal if there is one, and of each network.
+        ranks, knot_weights: Each knot's rank, and its share of the row.
+        segments: The knot above each rank's gap.
+    """
 
     zero_top = True
     log_slope: Tensor
@@ -93,69 +105,61 @@ class Blend(SortedMap):
     ) -> None:
         super().__init__(num_classes, dim, head)
         checks.check_count("num_knots", num_knots, 0, 2 * checks.MAX_HEAD)
-        self.num_knots, self.diagonal, self.networks = num_knots, diagonal, nn.ModuleList(networks)
-        # The knots whose values and depths are features, and how far out a feature may lie.
-        self.value_ranks, self.gap_ranks, self.feature_limit = value_ranks, gap_ranks, feature_limit
-        # In temperatures: how far under a head its last knot lies, and the shortest gap that has a
-        # secant.
-        self.tail_reach, self.shortest_gap = tail_reach, shortest_gap
+        self.num_knots = num_knots
+        self.diagonal = diagonal
+        self.networks = nn.ModuleList(networks)
+        self.value_ranks = value_ranks
+        self.gap_ranks = gap_ranks
+        self.tail_reach = tail_reach
+        self.shortest_gap = shortest_gap
+        self.feature_limit = feature_limit
         self.register_buffer("log_slope", torch.zeros(()))
-        if not num_knots:
-            return
-        self.num_features = len(value_ranks) + len(gap_ranks) + 3
-        # Of the temperature, the diagonal if there is one, and each network.
-        self.register_buffer("shares", torch.zeros(1 + (diagonal is not None) + len(networks)))
-        # Each knot's rank and share of the row, and the knot above each rank's gap.
-        self.register_buffer("ranks", torch.zeros(self.head or num_knots, dtype=torch.int64))
-        self.register_buffer("knot_weights", torch.zeros(num_knots))
-        self.register_buffer("segments", torch.zeros(self.head or num_classes, dtype=torch.int64))
-        self.register_buffer("feature_mean", torch.zeros(self.num_features))
-        self.register_buffer("feature_scale", torch.ones(self.num_features))
+        if num_knots:
+            num_features = len(value_ranks) + len(gap_ranks) + 3
+            sizes = {
+                "shares": 1 + (diagonal is not None) + len(networks),
+                "ranks": self.head or num_knots,
+                "knot_weights": num_knots,
+                "segments": self.head or num_classes,
+                "feature_mean": num_features,
+                "feature_scale": num_features,
+            }
+            for name, size in sizes.items():
+                self.register_buffer(name, torch.zeros(size))
 
-    def slope(self, like: Tensor) -> Tensor:
-        return self.log_slope.to(like.dtype).exp()
-
-    def knots(self, at_ranks: Tensor) -> Tensor:
-        """With a head, one more knot under it stands for the tail."""
-        knots = without_masks(at_ranks)
-        if self.head is None:
-            return knots
-        return torch.cat([knots, knots[..., -1:] - self.tail_reach / self.slope(knots)], -1)
-
-    def features(self, knots: Tensor) -> Tensor:
-        scaled, weights = knots * self.slope(knots), self.knot_weights.to(knots.dtype)
-        depths = scaled[..., :1] - scaled
+    def _features(self, scaled: Tensor) -> Tensor:
+        """From the knots' values in temperatures. Its numbers only keep the arithmetic finite."""
+        weights = self.knot_weights.to(scaled.dtype)
+        top = scaled[..., :1]
+        depths = top - scaled
         mean = (depths * weights).sum(-1, keepdim=True)
         spread = (((depths - mean).square() * weights).sum(-1, keepdim=True) + 1e-6).sqrt()
-        # The log-odds against the predicted class, compressed.
+        # The log-odds against the predicted class.
         rest = ((-depths[..., 1:]).clamp(min=-60).exp() * weights[1:]).sum(-1, keepdim=True)
         odds = (rest / weights[0]).clamp(min=1e-30).log()
-        columns = [_pick(scaled, self.value_ranks), _pick(depths, self.gap_ranks).log1p()]
-        features = torch.cat([*columns, scaled[..., :1] - mean, spread, odds.asinh()], -1)
+        # Indexing with a list would copy it to the device, and wait.
+        values = [scaled.narrow(-1, rank, 1) for rank in self.value_ranks]
+        gaps = [depths.narrow(-1, rank, 1).log1p() for rank in self.gap_ranks]
+        features = torch.cat([*values, *gaps, top - mean, spread, odds.asinh()], -1)
         features = (features - self.feature_mean) / self.feature_scale
-        return features.clamp(-self.feature_limit, self.feature_limit).to(knots.dtype)
+        return features.clamp(-self.feature_limit, self.feature_limit).to(scaled.dtype)
 
     def slopes(self, x: Tensor, values: Tensor, indices: Tensor) -> Tensor:
-        slope = self.slope(values)
+        slope = self.log_slope.to(values.dtype).exp()
         if not self.num_knots:
             return slope.expand_as(values)
         with without_autocast(values):
-            knots = self.knots(values.index_select(-1, self.ranks))
-            parts = (
-                []
-                if self.diagonal is None
-                else [secants(self.diagonal, knots, slope, self.shortest_gap)]
-            )
+            knots = without_masks(values.index_select(-1, self.ranks))
+            if self.head:  # one more knot under it stands for the tail
+                knots = torch.cat([knots, knots[..., -1:] - self.tail_reach / slope], -1)
+            parts = []
+            if self.diagonal is not None:
+                parts.append(secants(self.diagonal, knots, slope, self.shortest_gap))
             if self.networks:
                 # A head of one has only the first class, twice.
                 first_two = indices[..., :2].expand(*indices.shape[:-1], 2).long()
-                features = self.features(knots)
+                features = self._features(knots * slope)
                 parts += [network(features, first_two) for network in self.networks]
         shares = self.shares.to(values.dtype) * slope
         blended = shares[0] + (torch.stack(parts, -1) * shares[1:]).sum(-1)
         return blended.gather(-1, self.segments.expand_as(indices))
-
-
-def _pick(rows: Tensor, columns: Sequence[int]) -> Tensor:
-    # Indexing with the list would copy it to the device, and wait.
-    return torch.stack([rows[..., column] for column in columns], -1)
