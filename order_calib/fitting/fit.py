@@ -24,7 +24,14 @@ from order_calib.fitting.temperature import fit_temperature
 from order_calib.maps.calibrator import Calibrator
 from order_calib.nn.layers import Hidden
 
-_ONE_CLASS = "Every label is {}, so only a temperature was fitted. Fit on rows of every class."
+_ONE_CLASS = (
+    "Every label is {}, so nothing was learned that tells one class from another. Unless a score's "
+    "place means nothing, as in retrieval, fit on rows of every class."
+)
+_NOT_FINITE = (
+    "The fit overflowed float32. Scale the scores and any weights to sizes nearer to 1, and fit "
+    "again."
+)
 
 
 def fit(
@@ -139,9 +146,12 @@ def _calibrate(sample: Sample) -> tuple[Calibrator, str | None]:
     choices = summary.choices(examples.worth, counts)
     scaling = fit_temperature(choices)
     seen = summary.labels[summary.labels >= 0].unique()
-    if len(seen) == 1:
+    has_one_class = len(seen) == 1
+    if has_one_class:
+        # A map that can see a class's place would learn that the label is always there.
+        can_improve = scaling.can_improve and not options.sees_places(num_classes)
         cause = scaling.warning or _ONE_CLASS.format(int(seen))
-        scaling = scaling._replace(warning=cause, can_improve=False)
+        scaling = scaling._replace(warning=cause, can_improve=can_improve)
     lone_scores = sample.resemblance.lone
     least_top = 0.0 if lone_scores else float(summary.top.min())
     problem = Problem(
@@ -153,6 +163,7 @@ def _calibrate(sample: Sample) -> tuple[Calibrator, str | None]:
         slope=scaling.slope,
         start=fit_start(options, choices, scaling, stand_in, least_top),
         can_learn=scaling.can_improve and folds.count > 1,
+        has_one_class=has_one_class,
         folds=folds,
         generator=generator,
     )
@@ -180,8 +191,11 @@ def _calibrate(sample: Sample) -> tuple[Calibrator, str | None]:
         lookalike_share=None if options.probabilities is False else sample.resemblance.share,
     )
 
+    if not all(t.isfinite().all() for t in calibrator.state_dict().values()):
+        raise ValueError(_NOT_FINITE)
+
     # The report
-    if scaling.can_improve:
+    if scaling.can_improve and not has_one_class:
         bias = of_map if fitted.keeps_order else of_temperature
         notes += reporting.notes_on_bias(bias, calibrator.class_names, fitted.keeps_order)
     warning = None if scaling.is_flat and of_map.beats_chance else scaling.warning

@@ -126,6 +126,6 @@ def losses_and_pulls(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return losses[..., 0], pulls
 
 
-def cache_sized(rows: Tensor) -> list[slice]:
-    size = max(1, _SCORES_AT_ONCE // rows[0].numel())
+def cache_sized(rows: Tensor, fewest: int = 1) -> list[slice]:
+    size = max(fewest, _SCORES_AT_ONCE // rows[0].numel())
     return [slice(first, first + size) for first in range(0, len(rows), size)]

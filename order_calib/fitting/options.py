@@ -90,6 +90,10 @@ class Options(Description):
         """Whether the map may change if a number is added to all the logits of a row."""
         return not (self.default_maps or self.method == "temperature")
 
+    def sees_places(self, num_classes: int) -> bool:
+        """Whether the method has no map that treats all classes alike. A curve has two sides."""
+        return self.multilabel or num_classes == 2 or self.method not in ("auto", "oi", "diag")
+
     def keeps_whole_rows(self, num_classes: int) -> bool:
         if self.multilabel:
             return True

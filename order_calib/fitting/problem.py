@@ -26,6 +26,7 @@ class Problem:
     slope: float  # of temperature scaling
     start: Start  # of the default maps
     can_learn: bool  # whether these rows can teach a method anything beyond its start
+    has_one_class: bool  # whether all labels are the same
     folds: Folds
     generator: torch.Generator
 
@@ -42,7 +43,7 @@ class Problem:
     @property
     def has_class_stage(self) -> bool:
         is_asked = self.options.default_maps and self.options.keep_predictions is False
-        return is_asked and self.can_learn and not self.is_two_sided
+        return is_asked and self.can_learn and not (self.is_two_sided or self.has_one_class)
 
     def absences(self) -> Tensor:
         """For each class, the logarithm of the chance that it could have been a label here.

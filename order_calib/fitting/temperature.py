@@ -14,6 +14,8 @@ _PRECISION = 1e-6
 _GROWTH = 4
 # At the highest temperature, a row's logits span about this much.
 _FLATTEST = 0.01
+# Logits that lie closer than this count as equal, since their slope could overflow float32.
+_LEAST_SPREAD = 1e-30
 # Deeper than this, in temperatures, a class has no mass that float32 could add.
 _UNDERFLOW = 80
 # The prior on the slope: the labels lie at least as deep as if so much of a typical row were wrong.
@@ -59,7 +61,7 @@ def fit_temperature(choices: Choices) -> Scaling:
         live = depths.nan_to_num(posinf=0)
         sizes = depths.isfinite().float() @ counts
     uniform = float((live @ (counts / counts.sum())).double() * (counts.sum() / sizes) @ weights)
-    if uniform == 0:
+    if uniform < _LEAST_SPREAD:
         return Scaling(
             1.0, 0.0, 0.0, "Every row is constant, so no temperature changes anything.", False
         )
@@ -93,6 +95,7 @@ def fit_temperature(choices: Choices) -> Scaling:
         # Each step squares the error.
         if abs(step) <= _PRECISION**0.5 * slope / 4 or high <= low * (1 + _PRECISION):
             break
+    slope = min(slope, 1 / _LEAST_SPREAD)
     warning = None
     if all_wrong:
         warning = "Every row is wrong, so only a temperature was fitted. Check the labels."

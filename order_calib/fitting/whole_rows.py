@@ -19,6 +19,7 @@ from order_calib.reference.modules import without_masks
 def _grades(
     logits: Tensor, labels: Tensor, weights: Tensor, **description: Any
 ) -> dict[str, float]:
+    logits = logits.clamp(max=torch.finfo(logits.dtype).max)
     total = Accumulator(probabilities=False, **description).update(logits, labels, weights)
     return {"nll": total.nll(), "brier": total.brier(), "ece": total.ece()}
 

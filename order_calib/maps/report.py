@@ -3,6 +3,8 @@ import json
 import textwrap
 from typing import Any
 
+_WIDTH = 100  # of a printed line
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
@@ -30,6 +32,7 @@ class Report:
     # The independent examples among the rows. A file of format version 1 does not say.
     examples: int | None = None
     # The "nll", "brier" and "ece" of the "raw" scores, of the "temperature" and of the "result".
+    # They are estimates: wide rows are summarised, and a probability of 0 is read as 1e-38.
     metrics: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     # What `adapt` was given or estimated: each class's share, or each label's share of positives.
     proportions: tuple[float, ...] | None = None
@@ -49,22 +52,22 @@ class Report:
     def __str__(self) -> str:
         order = "keeps every prediction" if self.keeps_order else "CAN CHANGE PREDICTIONS"
         settings = "".join(f", {name} {value}" for name, value in self.settings.items())
-        joined = self.examples not in (None, self.rows)
+        examples = ""
+        if self.examples not in (None, self.rows):
+            examples = f", in {self.examples} independent examples"
+        ending = "Converged" if self.converged else "Did not converge"
         lines = [
             f"Chose {self.method}{settings}, which {order}.",
-            f"Fitted on {self.rows} rows of {self.num_classes} classes"
-            + (f", in {self.examples} independent examples" if joined else "")
-            + f". Temperature {self.temperature:.5g}. "
-            + ("Converged." if self.converged else "Did not converge."),
+            f"Fitted on {self.rows} rows of {self.num_classes} classes{examples}. "
+            f"Temperature {self.temperature:.5g}. {ending}.",
         ]
         if self.metrics:
-            lines.append(
-                f"  {'held out' if self.folds else '':14}{'NLL':>13}{'Brier':>10}{'ECE':>8}"
-            )
+            lines.append(f"  {'held out' if self.folds else '':24}NLL     Brier     ECE")
             for name, row in self.metrics.items():
                 lines.append(f"  {name:14}{row['nll']:#13.5g}{row['brier']:10.5f}{row['ece']:8.2%}")
+            lines.append("  These figures are approximate. metrics.compare gives exact ones.")
         if self.held_out_nll:
-            lines.append(f"  {'candidate':14}{'held-out NLL':>13}{'weight':>8}")
+            lines.append("  candidate      held-out NLL  weight")
             for name, nll in self.held_out_nll.items():
                 weight = f"{self.weights[name]:8.2f}" if name in self.weights else ""
                 lines.append(f"  {name:14}{nll:#13.5g}{weight}")
@@ -76,5 +79,6 @@ class Report:
             )
         if self.proportions is not None:
             shares = ", ".join(f"{share:.3g}" for share in self.proportions)
-            lines += textwrap.wrap(f"Adapted to the proportions {shares}.", 100, max_lines=8)
-        return "\n".join([*lines, *(textwrap.fill(f"Note: {note}", 100) for note in self.notes)])
+            lines += textwrap.wrap(f"Adapted to the proportions {shares}.", _WIDTH, max_lines=8)
+        lines += [textwrap.fill(f"Note: {note}", _WIDTH) for note in self.notes]
+        return "\n".join(lines)

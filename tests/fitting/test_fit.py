@@ -151,6 +151,7 @@ def test_the_report(capsys):
     assert sum(report.weights.values()) == pytest.approx(1)
     assert json.loads(report.to_json())["method"] == "blend"
     assert oc.Report.from_json(report.to_json()) == report
+    assert "approximate" in str(report)
     assert "CAN CHANGE PREDICTIONS" in str(fitted("vector").report)
 
 

@@ -79,3 +79,50 @@ def test_a_sample_of_many_classes_is_weighted_back():
     whole, sampled = (oc.fit(x[rows], labels[rows], max_rows=n) for n in (None, 2000))
     shares = [c.proportions.counts / c.proportions.counts.sum() for c in (whole, sampled)]
     torch.testing.assert_close(*shares, atol=0.01, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Every row is right")
+def test_an_accurate_detector_is_not_made_timid():
+    def draw(rows):
+        labels = torch.randint(2, (rows,))
+        return 6 * (torch.randn(rows) + 3 * (2 * labels - 1)), labels
+
+    new, answers = draw(50_000)
+    losses = [
+        [oc.metrics.nll(oc.fit(*rows, method=m)(new), answers) for m in ("auto", "temperature")]
+        for rows in [draw(300) for _ in range(12)]
+    ]
+    ours, temperature = torch.tensor(losses).mean(0)
+    assert ours < 1.4 * temperature
+
+
+def right_answer_first(x, labels):
+    rows, moved = torch.arange(len(x)), x.clone()
+    moved[rows, 0], moved[rows, labels] = x[rows, labels], x[rows, 0]
+    return moved, torch.zeros_like(labels)
+
+
+@pytest.mark.parametrize(
+    ("options", "learns_as"),
+    [
+        ({}, {"method": "oi"}),
+        ({"keep_predictions": False}, {"method": "oi"}),
+        ({"method": "oi"}, {"method": "oi"}),
+        ({"method": "diag"}, {"method": "diag"}),
+        ({"method": "op"}, {"method": "temperature"}),
+        ({"method": "vector"}, {"method": "temperature"}),
+    ],
+    ids=str,
+)
+def test_labels_of_one_class_hold_back_only_the_maps_that_see_places(options, learns_as):
+    (x, labels), (new, _) = miscalibrated(1000, 6), miscalibrated(500, 6, 1)
+    with pytest.warns(UserWarning, match="Every label is 0"):
+        calibrator = oc.fit(*right_answer_first(x, labels), **options)
+    expected = oc.fit(x, labels, **learns_as).predict_proba(new)
+    torch.testing.assert_close(calibrator.predict_proba(new), expected, atol=1e-3, rtol=0)
+    assert "proportions" not in str(calibrator.report)
+
+
+def test_a_curve_sees_which_of_two_columns_leads():
+    with pytest.warns(UserWarning, match="Every label is 0"):
+        assert oc.fit(*right_answer_first(*miscalibrated(1000, 2))).report.method == "temperature"

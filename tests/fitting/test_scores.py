@@ -133,5 +133,4 @@ def test_an_exact_zero_with_no_label_on_it_is_not_impossible(width, rows):
     labels = p.multinomial(1)[:, 0]
     calibrator = oc.fit(p[:, -width:], labels, probabilities=True)
     at_zeros = calibrator.predict_proba(p[:, -width:])[p[:, -width:] == 0]
-    # Platt's softened labels give one score about a row in all its negatives.
-    assert 1e-6 < at_zeros.median() < max(0.05, 4 / rows * (width == 1))
+    assert 1e-6 < at_zeros.median() < 0.05

@@ -58,3 +58,14 @@ def test_the_papers_setting_for_wide_rows_learns():
     calibrator = oc.fit(x, labels, method="oi", hidden=(10, 10))
     temperature = oc.metrics.nll(new / calibrator.report.temperature, answers)
     assert oc.metrics.nll(calibrator(new), answers) < 0.97 * temperature
+
+
+def test_a_large_matrix_is_trained_a_fold_at_a_time(monkeypatch):
+    x, labels = miscalibrated(500, 6)
+    together = oc.fit(x, labels, method="matrix")
+    sizes, minimise = set(), linear.minimise
+    monkeypatch.setattr(linear, "_WEIGHTS_AT_ONCE", 10)
+    monkeypatch.setattr(linear, "minimise", lambda *a: sizes.add(len(a[1])) or minimise(*a))
+    apart = oc.fit(x, labels, method="matrix")
+    assert sizes == {1} and apart.report.method == "matrix"
+    torch.testing.assert_close(apart.predict_proba(x), together.predict_proba(x), atol=0.02, rtol=0)

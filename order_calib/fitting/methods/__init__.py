@@ -12,10 +12,10 @@ def choose(problem: Problem) -> Method:
         moves_zero = options.keep_predictions is False
         if options.keep_predictions is None:
             moves_zero = problem.lone_scores and name == "auto"
-        has_both = 0 in problem.summary.labels and 1 in problem.summary.labels
-        return curves.CurvesMethod(problem, moves_zero and has_both)
+        return curves.CurvesMethod(problem, moves_zero and not problem.has_one_class)
     if options.default_maps:
-        return slopes.RankSlopesMethod(problem, "oi" if problem.has_class_stage else name)
+        treats_alike = problem.has_class_stage or problem.has_one_class
+        return slopes.RankSlopesMethod(problem, "oi" if treats_alike else name)
     if name == "temperature" and problem.is_two_sided:
         return curves.StraightMethod(problem)
     if name == "temperature":

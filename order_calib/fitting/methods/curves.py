@@ -70,7 +70,7 @@ class StraightMethod(Method):
 
 
 class CurvesMethod(StraightMethod):
-    """If 0 may move, the start is Platt's line. A last model after the folds' sees every row."""
+    """If 0 may move, the start is a fitted line. A last model after the folds' sees every row."""
 
     def __init__(self, problem: Problem, moves_zero: bool) -> None:
         super().__init__(problem)

@@ -20,6 +20,10 @@ _PANELS = 512
 _REACH = 200
 # They leave out the lowest logits of this share of the rows.
 _LEFT_OUT = 0.02
+# For float32 to tell the panels apart, they span at least this share of the highest one's level.
+_NARROWEST = 2**-10
+# A table cannot reach further than this.
+_HIGHEST_KNOT = 1e30
 _SHORTEST_GAP = 1e-3
 _WEIGHT_PENALTY = 1.0
 _STEPS = 100
@@ -32,13 +36,14 @@ class DiagonalMethod(Method):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, Segments.cut(problem))
         self.slope = problem.slope / problem.shrinkage
-        self.knots = ((problem.summary.top[:, None] - self.view.depths) * problem.shrinkage).float()
+        knots = (problem.summary.top[:, None] - self.view.depths) * problem.shrinkage
+        self.knots = knots.clamp(max=_HIGHEST_KNOT).float()
         highest, lowest = self.knots[:, 0], self.knots[:, -1]
         middle = float(highest.median())
         reach = _REACH / self.slope
         low = max(float(lowest.kthvalue(1 + int(_LEFT_OUT * len(lowest))).values), middle - reach)
         high = min(float(highest.max()), middle + reach)
-        self.bounds = min(low, high - 1 / self.slope), high
+        self.bounds = min(low, high - 1 / self.slope, high - _NARROWEST * abs(high)), high
 
     def _new(self, hidden: Sequence[int], activation: str) -> Diagonal:
         return drawn(

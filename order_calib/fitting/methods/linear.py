@@ -1,5 +1,6 @@
 """Corrections that are linear in each class's evidence: a bias, a diagonal and a matrix."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ _BIAS_PENALTY = 1 / 25
 _COMMON_PRECISION = 1.0
 # The held-out loss can rise a little and fall again as a penalty is relaxed, but not from here.
 _HOPELESS = 1.03
+# Folds are trained together up to so many weights in all. L-BFGS holds some 25 copies of those.
+_WEIGHTS_AT_ONCE = 2**22
 _STEPS = 150
 _AFFINE_TOLERANCE = 2e-5
 
@@ -75,29 +78,39 @@ class LinearMethod(Method):
         view, folds, evidence = self.view, self.folds, self.evidence
         base = self.start + view.masks + self.problem.absences()
         curvature = base.new_ones((2 + self.columns) * base.shape[1] + 1)
-        for rows in cache_sized(base):
+        # Each part of the rows makes a pass over the matrix, so it should be at least as large.
+        parts = cache_sized(base, max(self.columns, 1))
+        for rows in parts:
             p = base[rows].softmax(1)
             curvature += self._sums(p * (1 - p) * folds.weights[rows, None], evidence[rows] ** 2)
         precision = torch.zeros_like(curvature)
 
-        def objective(parameters: Tensor) -> tuple[Tensor, Tensor]:
+        def objective(training: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
             gradient = parameters * precision
             loss = (parameters * gradient).sum(1) / 2
-            for rows in cache_sized(base):
+            for rows in parts:
                 logits = self._terms(parameters).of(evidence[rows]).add_(base[rows])
                 losses, pulls = losses_and_pulls(logits, view.labels[rows])
-                loss += (losses * folds.training[:, rows]).sum(1)
-                gradient += self._sums(pulls.mul_(folds.training[:, rows, None]), evidence[rows])
+                loss += (losses * training[:, rows]).sum(1)
+                gradient += self._sums(pulls.mul_(training[:, rows, None]), evidence[rows])
             return loss, gradient
 
-        found = precision.repeat(folds.count, 1)
+        trainings = folds.training.split(max(_WEIGHTS_AT_ONCE // len(precision), 1))
+        found = [precision.repeat(len(training), 1) for training in trainings]
         best = math.inf
         for bias, diagonal, mixing, settings in priors:
             values = bias, diagonal, _COMMON_PRECISION, mixing
             for field, value in zip(self._terms(precision), values, strict=True):
                 field.fill_(value)
-            found, done, _ = minimise(objective, found, curvature + precision, _STEPS, tolerance)
-            candidate = self.candidate(name, list(found), done, **settings)
+            converged = True
+            for i, training in enumerate(trainings):
+                own = functools.partial(objective, training)
+                found[i], done, _ = minimise(
+                    own, found[i], curvature + precision, _STEPS, tolerance
+                )
+                converged &= done
+            models = [model for together in found for model in together]
+            candidate = self.candidate(name, models, converged, **settings)
             yield candidate
             best = min(best, candidate.loss)
             if candidate.loss > _HOPELESS * best:

@@ -72,7 +72,7 @@ class _Networks(Method):
         order = torch.randperm(len(weights), generator=self.problem.generator)
         fitted = [order[training[order] > 0] for training in self.folds.training]
         size = min(max(len(fitted[0]) // _BATCHES_AN_EPOCH, _SMALLEST_BATCH), _LARGEST_BATCH)
-        count = math.ceil(len(fitted[0]) / size)
+        count = math.ceil(len(fitted[0]) / size) or 1
         for batches in zip(*(rows.tensor_split(count) for rows in fitted), strict=True):
             optimiser.zero_grad()
             with torch.enable_grad():

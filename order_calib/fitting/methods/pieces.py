@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from order_calib.data.independence.folds import Folds
+from order_calib.fitting.temperature import WRONG_ROWS
 from order_calib.fitting.whole_rows import LoneScores
 from order_calib.reference.curve import edges
 
@@ -30,7 +31,8 @@ class Pieces:
     places: Each piece's middle, as the asinh of its distance from the centre in `unit`s.
     between, signs: Whether each piece lies between 0 and the centre, and its side of 0.
     counts, positives: (folds + 1, labels, points): the weight of training rows at `grid`, and last
-        of all rows. As in Platt's fit, the positives hold one negative more, and the reverse.
+        of all rows. The labels are softened as in Platt's fit, but by the temperature's prior: half
+        of its wrong rows are among the positives, and half among the negatives.
     """
 
     def __init__(self, scores: Tensor, view: LoneScores, folds: Folds) -> None:
@@ -60,7 +62,7 @@ class Pieces:
 
         sides = self._count(positive, folds, weights)
         totals = sides.sum((2, 3), keepdim=True)
-        flipped = sides / (totals + 2)
+        flipped = sides * (WRONG_ROWS / 2) / (totals + WRONG_ROWS)
         self.counts = sides.sum(0)
         self.positives = sides[1] - flipped[1] + flipped[0]
         self.log_odds = float((totals[:, -1] + 1).log().diff(dim=0))
