@@ -7,7 +7,7 @@ import torch
 
 import order_calib as oc
 from order_calib.runtime.backends import Backend
-from tests.samples import FITS, assert_same_bits, fitted, scores_for
+from tests.samples import FITS, assert_same_bits, fitted, real_logits, scores_for
 
 SKEWED = torch.tensor([0.6, 0.25, 0.1, 0.04, 0.01])
 NAMES = ["ant", "bee", "cat", "dog", "eel"]
@@ -166,3 +166,42 @@ def test_thresholds_do_not_outlive_their_proportions():
     calibrator.thresholds["answer"] = 0.8
     assert oc.adapt(calibrator, SKEWED).thresholds == {}
     assert calibrator.thresholds == {"answer": 0.8}
+
+
+def plain_em(p, fitted_share):
+    """Each probability of a positive, at the share that these rows make most likely."""
+    share = fitted_share
+    for _ in range(500):
+        moved = (p.logit() + share.logit() - fitted_share.logit()).sigmoid()
+        share = moved.mean()
+    return moved
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.02, 0.005), (0.01, 0.04)])
+def test_a_rare_class_keeps_its_shift(before, after):
+    (x, labels, _), (new, answers, _) = (
+        population(rows, torch.tensor([1 - share, share]))
+        for rows, share in [(20_000, before), (50_000, after)]
+    )
+    calibrator, z = oc.fit(x.diff()[:, 0], labels), new.diff()[:, 0]
+    rival = plain_em(calibrator.predict_proba(z).double(), labels.double().mean())
+    loss = oc.metrics.nll(oc.adapt(calibrator, scores=z)(z), answers)
+    assert loss < 1.02 * oc.metrics.nll(rival, answers, probabilities=True)
+    assert loss < 0.92 * oc.metrics.nll(calibrator(z), answers)
+
+
+def test_a_weak_classifier_fitted_on_few_rows_sees_no_shift_where_there_is_none():
+    data = real_logits("mmlu_llama13b")
+    x, labels = data["test_probs"].log(), data["test_labels"]
+    for _ in range(40):
+        rows = torch.randperm(len(data["val_labels"]))[:200]
+        calibrator = oc.fit(data["val_probs"][rows].log(), data["val_labels"][rows])
+        adapted = oc.adapt(calibrator, scores=x)
+        assert oc.metrics.nll(adapted(x), labels) < 1.15 * oc.metrics.nll(calibrator(x), labels)
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_scores_that_are_all_alike_show_no_shift(rows):
+    calibrator = fit_on_even_rows(rows=500)
+    adapted = oc.adapt(calibrator, scores=torch.tensor([[9.0, 0, 0, 0, 0]] * rows))
+    assert adapted.report.proportions == pytest.approx([0.2] * 5, abs=0.08)

@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from order_calib.data.arrays import as_tensor
+from order_calib.data.arrays import plain
 from order_calib.data.description import reads_rows
 from order_calib.maps.built import built
 from order_calib.maps.calibrator import Calibrator
@@ -22,8 +23,15 @@ from order_calib.nn.served import two_columns
 _LEAST_PROPORTION = 1e-12
 # The estimate counts so many more rows for each class, in the fit's own proportions.
 _PRIOR_ROWS = 0.5
+_MOST_STEPS = 300
 # It ends once no proportion changes by this share of itself.
-_MOST_STEPS, _TOLERANCE = 300, 1e-4
+_TOLERANCE = 1e-4
+# A shift counts as far as it passes chance by more than so many standard errors.
+_DOUBT = 2
+# The calibrator has an error of its own, which a weak classifier magnifies. It doubles a shift's
+# variance where the fit's rows, times the share of a class's variance that the scores explain, come
+# to this.
+_ROWS_TO_TRUST = 40
 
 
 @reads_rows(**SAID_BY_THE_CALIBRATOR)
@@ -63,7 +71,7 @@ def adapt(
             "proportions. Fit it again, and adapt the result."
         )
     counts = calibrator.proportions.counts.cpu().double()
-    fitted = counts / counts.sum(1, keepdim=True)
+    fitted = functional.normalize(counts, p=1)
     if scores is None:
         return _adapted(calibrator, fitted, _given(calibrator, proportions), "as given")
     _, served = read_and_serve(_adapted(calibrator, fitted, fitted, ""), scores, probabilities)
@@ -74,47 +82,48 @@ def adapt(
 
 
 def _adapted(calibrator: Calibrator, fitted: Tensor, wanted: Tensor, source: str) -> Calibrator:
-    result = copy.deepcopy(calibrator)
+    result: Any = copy.deepcopy(calibrator)
     result.thresholds = {}  # their promises were made for the old proportions
-    assert result.proportions is not None
-    counts, bias = result.proportions.counts, result.proportions.bias
-    if (slope := result.proportions.slope) is not None:
-        two_sided = bias.shape[1] == 2
-        plain = straight(len(bias), slope) if two_sided else tempering(bias.shape[1], slope)
-        result.map = plain.requires_grad_(False).eval().to(bias)
+    bias, slope = result.proportions.bias, result.proportions.slope
+    choices, classes = bias.shape
+    if slope is not None:
+        tempered = straight(choices, slope) if classes == 2 else tempering(classes, slope)
+        result.map = tempered.requires_grad_(False).eval().to(bias)
     shift = bias + (wanted.clamp(min=_LEAST_PROPORTION) / fitted).log().to(bias)
-    tensors = {"counts": counts, "bias": bias, "shift": shift}
-    result.proportions = built(lambda: Proportions(len(bias), bias.shape[1], True), tensors)
-    if (report := result.report) is not None:
+    tensors = {"counts": result.proportions.counts, "bias": bias, "shift": shift}
+    result.proportions = built(lambda: Proportions(choices, classes, adapted=True), tensors)
+    report = result.report
+    if report is not None:
         shares = (wanted[:, 1] if result.multilabel else wanted[0]).tolist()
         note = (
             f"Adapted to other class proportions, {source}, so predictions can change. The "
             "figures above are those of the fit, on its own rows."
         )
-        notes = (note, *report.notes[report.proportions is not None :])
+        notes = report.notes
+        if report.proportions is not None:  # the first is that of an earlier adaptation
+            notes = notes[1:]
         result.report = dataclasses.replace(
-            report, keeps_order=False, proportions=tuple(shares), notes=notes
+            report, keeps_order=False, proportions=tuple(shares), notes=(note, *notes)
         )
     return result
 
 
 def _given(calibrator: Calibrator, proportions: Any) -> Tensor:
     """As (choices, classes)."""
-    count = calibrator.num_classes
     if hasattr(proportions, "items"):  # a dict, or what pandas' value_counts returns
         proportions = _in_order(proportions, calibrator)
-    shares = as_tensor("proportions", proportions).detach().cpu().double()
-    of_positives = calibrator.multilabel or (calibrator.binary and shares.numel() == 1)
-    if shares.ndim > 1 or shares.numel() != (1 if calibrator.binary and of_positives else count):
+    shares = plain("proportions", proportions).cpu().double()
+    is_one_share = calibrator.binary and shares.numel() == 1
+    if shares.ndim > 1 or not (is_one_share or shares.numel() == calibrator.num_classes):
         raise ValueError(
-            f"proportions needs one entry for each of the {count} classes, and its shape is "
-            f"{tuple(shares.shape)}."
+            f"proportions needs one entry for each of the {calibrator.num_classes} classes, and "
+            f"its shape is {tuple(shares.shape)}."
         )
-    if of_positives:
+    if is_one_share or calibrator.multilabel:
         if not ((shares >= 0) & (shares <= 1)).all():
             raise ValueError(f"A share of positives lies from 0 to 1, and these are {shares}.")
-        return torch.stack([1 - shares, shares], -1).view(-1, 2)
-    if not ((shares >= 0).all() and 0 < shares.sum() < torch.inf):
+        return two_columns(shares.view(-1), probabilities=True)
+    if not (shares.min() >= 0 and 0 < shares.sum() < math.inf):
         raise ValueError(
             f"proportions must be finite, not negative and not all 0, and they are {shares}."
         )
@@ -122,7 +131,7 @@ def _given(calibrator: Calibrator, proportions: Any) -> Tensor:
 
 
 def _in_order(by_name: Any, calibrator: Calibrator) -> list[Any]:
-    names = calibrator.class_names or [str(number) for number in range(calibrator.num_classes)]
+    names = calibrator.class_names or tuple(map(str, range(calibrator.num_classes)))
     # A class goes by its name, or else by its number.
     numbered = dict(enumerate(names))
     given = {str(k) if str(k) in names else numbered.get(k, str(k)): n for k, n in by_name.items()}
@@ -136,19 +145,30 @@ def _in_order(by_name: Any, calibrator: Calibrator) -> list[Any]:
 
 
 def _estimated(forecasts: Tensor, counts: Tensor) -> Tensor:
-    """Maximum likelihood by EM (Saerens et al., 2002), and then James and Stein's shrinkage."""
-    rows, fitted_rows = len(forecasts), counts.sum(1, keepdim=True)
-    fitted, prior_rows = counts / fitted_rows, _PRIOR_ROWS * counts.shape[1]
-    by_choice, ratios = forecasts.transpose(0, 1).contiguous(), torch.ones_like(fitted)
+    """Maximum likelihood by EM (Saerens et al., 2002), shrunk toward the fit's proportions.
+
+    `forecasts` are (rows, choices, classes) probabilities, at the fit's proportions.
+    """
+    rows, _, classes = forecasts.shape
+    fitted_rows = counts.sum(1, keepdim=True)
+    fitted = counts / fitted_rows
+    prior_rows = _PRIOR_ROWS * classes
+    by_choice = forecasts.transpose(0, 1).contiguous()
+    ratios = torch.ones_like(fitted)
     for _ in range(_MOST_STEPS):
         likelihoods = ratios.float()[:, None] @ by_choice.mT
         expected = ratios * (likelihoods.reciprocal_() @ by_choice)[:, 0]
         last, ratios = ratios, (expected / fitted + prior_rows) / (rows + prior_rows)
         if (ratios / last - 1).abs().max() < _TOLERANCE:
             break
-    # Chance in both sets of rows moves each logarithm by 1 / sqrt(precision).
-    spread = functional.normalize(forecasts * ratios.float(), p=1, dim=2).var(0, correction=0)
-    precisions = spread / (1 - fitted * ratios).square() / (1 / rows + 1 / fitted_rows)
-    excess = (ratios.log().square() * precisions - 1).sum(1, keepdim=True)
-    trust = (excess.clamp(min=0) * precisions / precisions.sum(1, keepdim=True)).nan_to_num(0)
-    return functional.normalize(fitted * ratios ** (trust / (1 + trust)), p=1)
+
+    # With no true shift, chance in both sets of rows moves each log-odds by 1 / sqrt(precision).
+    shifts = (fitted * ratios).logit(_LEAST_PROPORTION) - fitted.logit()
+    spread = forecasts.var(0, correction=0)
+    explained_rows = fitted_rows * spread / (fitted * (1 - fitted))
+    precisions = spread / (1 / rows + 1 / fitted_rows) / (1 + _ROWS_TO_TRUST / explained_rows)
+    # All shifts share one Gaussian prior, whose variance is what they show beyond chance.
+    chance = classes * (1 + _DOUBT * math.sqrt(2 / (classes - 1)))
+    excess = ((shifts.square() * precisions).sum(1, keepdim=True) - chance).clamp(min=0)
+    trust = excess * functional.normalize(precisions, p=1)
+    return functional.normalize((fitted.logit() + shifts * trust / (1 + trust)).sigmoid(), p=1)
