@@ -16,11 +16,18 @@ from order_calib.nn.diagonal import Diagonal, FrozenDiagonal, secants
 # Unless the paper's ReLU networks are asked for, the integrand is this smooth one.
 _SMOOTH = (16,), "tanh"
 _PANELS = 512
-# The panels reach this many temperatures from a typical top, and leave out this share of rows.
-_REACH, _LEFT_OUT = 200, 0.02
+# The panels reach this many temperatures from a typical top.
+_REACH = 200
+# They leave out the lowest logits of this share of the rows.
+_LEFT_OUT = 0.02
+# For float32 to tell the panels apart, they span at least this share of the highest one's level.
+_NARROWEST = 2**-10
+# A table cannot reach further than this.
+_HIGHEST_KNOT = 1e30
 _SHORTEST_GAP = 1e-3
 _WEIGHT_PENALTY = 1.0
-_STEPS, _TOLERANCE = 100, 1e-4
+_STEPS = 100
+_TOLERANCE = 1e-4
 
 
 class DiagonalMethod(Method):
@@ -29,12 +36,14 @@ class DiagonalMethod(Method):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, Segments.cut(problem))
         self.slope = problem.slope / problem.shrinkage
-        self.knots = ((problem.summary.top[:, None] - self.view.depths) * problem.shrinkage).float()
+        knots = (problem.summary.top[:, None] - self.view.depths) * problem.shrinkage
+        self.knots = knots.clamp(max=_HIGHEST_KNOT).float()
         highest, lowest = self.knots[:, 0], self.knots[:, -1]
-        middle, reach = float(highest.median()), _REACH / self.slope
+        middle = float(highest.median())
+        reach = _REACH / self.slope
         low = max(float(lowest.kthvalue(1 + int(_LEFT_OUT * len(lowest))).values), middle - reach)
         high = min(float(highest.max()), middle + reach)
-        self.bounds = min(low, high - 1 / self.slope), high
+        self.bounds = min(low, high - 1 / self.slope, high - _NARROWEST * abs(high)), high
 
     def _new(self, hidden: Sequence[int], activation: str) -> Diagonal:
         return drawn(
@@ -45,7 +54,8 @@ class DiagonalMethod(Method):
         )
 
     def fit(self) -> Iterator[Candidate]:
-        for hidden in (asked := architectures(self.problem)):
+        asked = architectures(self.problem)
+        for hidden in asked:
             yield self.candidate("diag", *self._train(hidden, "relu"), hidden=list(hidden))
         if not asked:
             yield self.candidate("diag", *self._train(*_SMOOTH))
