@@ -1,6 +1,7 @@
 """Prints each float32 kernel's registers on each architecture, and fails on a spill or a stack.
 
-`make cost` does that for the kernels that it runs. This takes them all, or the files named.
+`make cost` does that for the kernels that it runs. This takes them all, or the files and the
+architectures that are named.
 """
 
 import concurrent.futures
@@ -30,7 +31,9 @@ def compile_kernels(source: Path, architecture: str) -> list[tuple[str, str, int
 
 
 def main() -> int:
-    jobs = itertools.product(map(Path, sys.argv[1:] or CSRC.glob("cuda/*.cu")), ARCHITECTURES)
+    files = [Path(name) for name in sys.argv[1:] if name not in ARCHITECTURES]
+    named = [name for name in sys.argv[1:] if name in ARCHITECTURES]
+    jobs = itertools.product(files or CSRC.glob("cuda/*.cu"), named or ARCHITECTURES)
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         kernels = sorted(itertools.chain(*pool.map(lambda job: compile_kernels(*job), jobs)))
     for name, architecture, registers, local in kernels:

@@ -163,10 +163,10 @@ class BackwardWalk : public Nodes<T> {
   BackwardWalk() = default;
 
   // With `writes`, it also writes the element's gradients that do not go through the integrand.
-  OC_INLINE BackwardWalk(const MonotonicArgs& args, int64_t element, bool writes) {
+  OC_INLINE BackwardWalk(const MonotonicArgs& args, int64_t element, int64_t row, bool writes) {
     const Crossing<T> crossing = args.crossings.as<Crossing<T>>()[element];
     const T* const grad = args.grad.as<T>() + element;
-    const T scale = args.scale<T>(args.row(element)), derivative = scale * crossing.slope();
+    const T scale = args.scale<T>(row), derivative = scale * crossing.slope();
     T for_value = 0, for_derivative = 0;
     if (args.result == Result::kInverse) {
       // The root moves so that its value stays at the input.

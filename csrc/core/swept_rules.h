@@ -82,9 +82,10 @@ OC_INLINE void sweep_forward(const MonotonicArgs& args, Sweep& sweep, int64_t el
 
 template <class Sweep, class T = typename Sweep::Number>
 OC_INLINE void sweep_backward(const MonotonicArgs& args, Sweep& sweep, int64_t element) {
-  BackwardWalk<T> walk(args, element, sweep.leads());
+  const int64_t row = args.row(element);
+  BackwardWalk<T> walk(args, element, row, sweep.leads());
   if (!args.goes_inward()) return;
-  sweep.read_shift(args.row(element));
+  sweep.read_shift(row);
   for (bool arrived = false; !arrived;) {
     int count = 0;
     OC_NO_UNROLL

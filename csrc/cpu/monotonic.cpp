@@ -51,7 +51,7 @@ class Worker : public Network<T, Activation> {
     this->reset();
     if (!args_.grad.data) return forward();
     if (args_.goes_inward()) return backward();
-    for (; next_ < end_; ++next_) BackwardWalk<T>(args_, next_, true);
+    for (; next_ < end_; ++next_) start_backward(next_);
   }
 
  private:
@@ -101,11 +101,14 @@ class Worker : public Network<T, Activation> {
     walk_all(start, step, [&](int lane) { walks.get(lane).write(args_, elements_[lane]); });
   }
 
+  BackwardWalk<T> start_backward(int64_t element) const {
+    return {args_, element, args_.row(element), true};
+  }
+
   void backward() {
     Walks<BackwardWalk, T> walks;
     const auto start = [&](int lane) {
-      walks.set(lane,
-                take(lane) ? BackwardWalk<T>(args_, elements_[lane], true) : BackwardWalk<T>{});
+      walks.set(lane, take(lane) ? start_backward(elements_[lane]) : BackwardWalk<T>{});
     };
     int steps = 0;
     const auto step = [&] {

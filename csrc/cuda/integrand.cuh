@@ -80,7 +80,6 @@ class Network {
         lane_(threadIdx.x % kWarp),
         unit_(threadIdx.x / kWarp * kUnits),
         warps_(blockDim.x / kWarp),
-        last_bias_(last_layer<T>(args, args.layers, 1)),
         buffers_(shared, warps_, args.grad.data) {
     const int units = warps_ * kUnits;
     if (const int i = threadIdx.x; i < units) {
@@ -278,7 +277,7 @@ class Network {
   OC_DEVICE Points add_outputs() const {
     Points z;
     OC_UNROLL
-    for (int p = 0; p < kPoints; ++p) z.at[p] = *last_bias_;
+    for (int p = 0; p < kPoints; ++p) z.at[p] = *last_layer<T>(args_, args_.layers, 1);
     OC_UNROLL
     for (int warp = 0; warp < kThreads / kWarp; ++warp) {
       if (warp == warps_) break;
@@ -345,7 +344,6 @@ class Network {
   const NetworkArgs& args_;
   const Layers at_;
   const int lane_, unit_, warps_;
-  const T* const last_bias_;
   const Buffers buffers_;
   T bias_[kUnits], grad_bias_[kUnits];
   Sums sums_{};

@@ -58,7 +58,7 @@ OC_DEVICE void for_tiles(const LookupArgs& args, int size, Visit visit) {
 // Offset is 32 bits where that holds the tensor, because a GPU divides 64-bit integers slowly.
 // A table that fits is `kStaged` in shared memory, where lanes do not each wait for a cache line.
 template <class T, template <class> class Map, class Offset, bool kStaged = false>
-__global__ void __launch_bounds__(kWideThreads) forward_kernel(LookupArgs args) {
+__global__ void __launch_bounds__(kWideThreads, kStreamingBlocks) forward_kernel(LookupArgs args) {
   if constexpr (kStaged) {
     T* const staged = reinterpret_cast<T*>(shared_memory);
     for (int i = threadIdx.x; i < table_size(args); i += kWideThreads) {

@@ -14,7 +14,9 @@ OC_DEVICE bool in_any_lane(bool flag) { return __ballot_sync(0xffffffff, flag); 
 // The threads that the forward pass leaves registers for. Left to itself, ptxas aims for more, and
 // then spills.
 template <class T>
-constexpr int kForwardThreads = sizeof(T) == 4 ? 1024 : 512;
+constexpr int kForwardThreads = sizeof(T) == 8         ? 512
+                                : kArchitecture >= 120 ? 768
+                                                       : 1024;
 
 template <class Network, class T = typename Network::Number>
 __global__ void __launch_bounds__(Network::kThreads, kForwardThreads<T> / Network::kThreads)
@@ -36,16 +38,21 @@ __global__ void __launch_bounds__(Network::kThreads, Network::kBlocks)
     monotonic_backward(MonotonicArgs args, double* partial) {
   Arena shared(shared_memory);
   Network network(shared, args);
-  for (int64_t tile = blockIdx.x; tile * kWarp < args.count; tile += gridDim.x) {
+  // The forward pass had a block for each tile, so their count fits.
+  for (unsigned tile = blockIdx.x; int64_t{tile} * kWarp < args.count; tile += gridDim.x) {
     const Element element(args, tile);
-    network.read_shift(args.row(element.at));
-    BackwardWalk<T> walk(args, element.at, element.writes());
+    const int64_t row = args.row(element.at);
+    network.read_shift(row);
+    BackwardWalk<T> walk(args, element.at, row, element.writes());
     for (bool walking = element.exists && args.goes_inward(); in_any_lane(walking);) {
       network.backpropagate({walk.middle(), walk.end()},
                             {walking ? walk.for_middle() : 0, walking ? walk.for_end() : 0});
       if (walking) walking = !walk.step();
     }
-    network.write_grad_shift(element.at, element.exists);
+    int same_tile = tile;
+    disguise(same_tile);  // or the element would hold registers during the walk
+    const Element walked(args, same_tile);
+    network.write_grad_shift(walked.at, walked.exists);
   }
   if (partial) network.write_sums(partial);
 }

@@ -101,7 +101,7 @@ OC_DEVICE void gather_head(const ServeRowsArgs& args, const SharedRow<L>& row, i
 
 // `rows` describes what is sorted: whole rows, or heads, which are so already.
 template <class L, class T = typename L::Value>
-__global__ void __launch_bounds__(kWideThreads, kResidentBlocks<T>)
+__global__ void __launch_bounds__(kWideThreads, kIsBlackwell ? kRoomyBlocks : kResidentBlocks<T>)
     serve_kernel(ServeRowsArgs args, RowArgs rows, RowShape shape, Heads<T> heads) {
   constexpr int kCount = L::kCount;
   shape.narrow_to<L>();

@@ -59,7 +59,7 @@ OC_INLINE int count_segments(int width, int k) {
 
 // Reads `width` entries a row from `from`, or else the logits. Writes to `to`, or else the indices.
 template <class T>
-__global__ void __launch_bounds__(kWideThreads)
+__global__ void __launch_bounds__(kWideThreads, kStreamingBlocks)
     top_kernel(TopArgs args, int width, const Entry<T>* from, Entry<T>* to) {
   Arena shared(shared_memory);
   const Buffers<T> buffers(shared);
