@@ -12,6 +12,10 @@ namespace {
 
 OC_INLINE int table_size(const LookupArgs& args) { return 2 * (args.panels + 2); }
 
+// A value and its slope, which one instruction moves.
+template <class T>
+using Entry = Vector<T, 2>;
+
 // A thread's logits in one tile. They lie a warp apart, and each warp's lie together.
 template <class T, int kHeld = kMostRanks<T>>
 struct Share {
@@ -60,9 +64,9 @@ OC_DEVICE void for_tiles(const LookupArgs& args, int size, Visit visit) {
 template <class T, template <class> class Map, class Offset, bool kStaged = false>
 __global__ void __launch_bounds__(kWideThreads, kStreamingBlocks) forward_kernel(LookupArgs args) {
   if constexpr (kStaged) {
-    T* const staged = reinterpret_cast<T*>(shared_memory);
-    for (int i = threadIdx.x; i < table_size(args); i += kWideThreads) {
-      staged[i] = args.table.as<T>()[i];
+    Entry<T>* const staged = reinterpret_cast<Entry<T>*>(shared_memory);
+    for (int i = threadIdx.x; i < table_size(args) / 2; i += kWideThreads) {
+      staged[i] = args.table.as<Entry<T>>()[i];
     }
     args.table.data = staged;
     __syncthreads();  // the table is staged
@@ -247,7 +251,9 @@ void run_forward(const LookupArgs& args, const Launch& launch) {
     return launch_kernel(forward_kernel<T, Map, uint64_t>, shape, launch, args);
   }
   if constexpr (std::is_same_v<Map<T>, Table<T>>) {
-    if (const size_t bytes = table_size(args) * sizeof(T); bytes <= kStagedTableBytes) {
+    const size_t bytes = table_size(args) * sizeof(T);
+    const bool is_aligned = reinterpret_cast<uintptr_t>(args.table.data) % sizeof(Entry<T>) == 0;
+    if (bytes <= kStagedTableBytes && is_aligned) {
       shape = {lesser<int64_t>(shape.blocks, kStagingBlocks), kWideThreads, bytes};
       return launch_kernel(forward_kernel<T, Map, uint32_t, true>, shape, launch, args);
     }

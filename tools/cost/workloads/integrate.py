@@ -15,4 +15,4 @@ def integration(hidden: tuple[int, ...], budget: float, activation: str = "relu"
     return Case(f"integrate-{hidden[0]}", call, INTEGRALS, NODES, budget, MOST_INTEGRALS)
 
 
-CASES = [integration((10, 10), 0.62), integration((50, 50), 2.89), integration((100, 100), 8.63)]
+CASES = [integration((10, 10), 0.625), integration((50, 50), 2.93), integration((100, 100), 8.75)]

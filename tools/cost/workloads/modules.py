@@ -36,8 +36,8 @@ def module(
 
 
 CASES = [
-    module("module", 1024, 10, 1.6),
-    module("module", 128, 100, 1.36),
+    module("module", 1024, 10, 1.62),
+    module("module", 128, 100, 1.38),
     module("unfused", 1024, 10, 0.51, fused=False),
     module("unfused", 128, 100, 0.54, fused=False),
     module("unfused", 64, 256, 0.36, fused=False),

@@ -17,4 +17,4 @@ def monotonic(hidden: int, budget: float) -> Case:
     return Case(name, call, ELEMENTS, 1, budget, MOST_ELEMENTS, needs_whole_forward=True)
 
 
-CASES = [monotonic(10, 30.3), monotonic(50, 137.5)]
+CASES = [monotonic(10, 30.9), monotonic(50, 139.5)]

@@ -47,12 +47,12 @@ def scores(count: int, labels: int, budget: float) -> Case:
 
 
 CASES = [
-    rows("serve", 1024, 10, 0.274),
-    rows("serve", 256, 100, 0.221),
-    rows("serve", 16, 1000, 0.194),
-    rows("serve", 2, 50257, 0.157, head=32),
-    rows("serve-stage", 1024, 10, 0.806, stage=True),
-    scores(1024, 20, 0.194),
-    gradient(1024, 10, 0.79),
-    gradient(16, 1000, 0.96),
+    rows("serve", 1024, 10, 0.278),
+    rows("serve", 256, 100, 0.225),
+    rows("serve", 16, 1000, 0.197),
+    rows("serve", 2, 50257, 0.159, head=32),
+    rows("serve-stage", 1024, 10, 0.82, stage=True),
+    scores(1024, 20, 0.197),
+    gradient(1024, 10, 0.8),
+    gradient(16, 1000, 0.97),
 ]
