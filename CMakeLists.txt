@@ -5,6 +5,7 @@ project(order_calib LANGUAGES CXX)
 option(OC_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(OC_DEVELOP "Build for one GPU architecture, and add the target `emulator`" OFF)
 option(OC_HOST_ONLY "Build only the fastest CPU kernels that run here, and CUDA only for a GPU here" OFF)
+option(OC_WHEEL "Build for other machines, as `make wheel` does" OFF)
 option(OC_WERROR "Treat warnings as errors" OFF)
 option(OC_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 set(OC_PYBIND11 "" CACHE PATH "The folder that holds pybind11/pybind11.h")
@@ -37,6 +38,12 @@ Python_add_library(_native MODULE WITH_SOABI csrc/backends.cpp)
 target_link_libraries(_native PRIVATE bindings)
 if(NOT APPLE)
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+if(OC_WHEEL)
+  # The oldest systems that a wheel serves have an older libstdc++ than the compiler's.
+  target_link_options(_native PRIVATE -static-libstdc++ -static-libgcc)
+  # conda's compiler names its own folder as the place to look for libraries.
+  add_custom_command(TARGET _native POST_BUILD COMMAND patchelf --remove-rpath $<TARGET_FILE:_native>)
 endif()
 
 # Compiles a backend's sources into the namespace oc::<name>.

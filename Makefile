@@ -1,4 +1,5 @@
-# Every target but `gpu` sets up .venv and builds what it needs. docs/contributing.md describes them.
+# Every target but `gpu` and `wheel` sets up .venv and builds what it needs. docs/contributing.md
+# describes them.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/python -m pytest -q
@@ -8,8 +9,8 @@ NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name 
 BUILD_INPUTS := $(filter csrc/%,$(NATIVE_SOURCES)) CMakeLists.txt $(wildcard cmake/*) setup.py pyproject.toml
 
 OWN_TARGETS := demo test test-all build lint format sanitize emulator emulate cost registers harden \
-	install-test torch-versions bench publish
-.PHONY: $(OWN_TARGETS) gpu clean
+	arm install-test wheel-test torch-versions bench publish
+.PHONY: $(OWN_TARGETS) gpu wheel clean
 $(OWN_TARGETS): export PATH := $(BIN):$(PATH)
 
 # A full build serves the demo too, and is never replaced by the demo's smaller one.
@@ -69,6 +70,22 @@ gpu:
 harden: build
 	$(PYTEST) tests/ops/check_huge.py tests/ops/check_no_avx.py
 
+# It needs aarch64-linux-gnu-g++ and qemu-aarch64, as Debian has them. CMake asks Python about
+# itself only through an emulator, and this Python starts its own, so `env` stands in.
+ARM_PYTHON := $(CURDIR)/build/arm-python/bin/python-emulated
+ARM_OPTIONS := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE=$(ARM_PYTHON) \
+	-DCMAKE_POLICY_DEFAULT_CMP0190=NEW -DCMAKE_CROSSCOMPILING_EMULATOR=env
+arm: .venv/stamp build/arm-python/stamp
+	$(call cmake_build,arm,$(ARM_OPTIONS) -DOC_CUDA=OFF -DOC_WERROR=ON,all)
+	$(ARM_PYTHON) -m pytest -q $(KERNEL_TESTS) --kernels build/arm --quick --cases 30
+
+wheel: build/wheel-tools/bin/python
+	$< tools/wheel.py
+
+wheel-test: .venv/stamp build/wheel-tools/bin/python
+	$(PYTEST) tests/install/check_wheels.py
+
 install-test: .venv/stamp
 	$(PYTEST) tests/install/check_install.py
 
@@ -90,6 +107,22 @@ clean:
 
 .venv/stamp: requirements-dev.txt | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+FROM_CONDA_FORGE := micromamba create --quiet --yes --override-channels --channel conda-forge
+
+# The sysroot is the glibc of manylinux_2_28.
+build/wheel-tools/bin/python:
+	$(FROM_CONDA_FORGE) --prefix $(CURDIR)/build/wheel-tools gxx_impl_linux-64=12 sysroot_linux-64=2.28 \
+		python=3.12 pip python-build auditwheel patchelf cuda-cuobjdump
+
+# ARM_PYTHON is a script that runs it under qemu. Later releases of torch bring CUDA along there.
+build/arm-python/stamp:
+	$(FROM_CONDA_FORGE) --prefix $(CURDIR)/$(@D) --platform linux-aarch64 python=3.11 pip
+	echo '#!/bin/sh' > $(ARM_PYTHON)
+	echo 'exec qemu-aarch64 -L /usr/aarch64-linux-gnu -0 "$$0" "$${0%-emulated}" "$$@"' >> $(ARM_PYTHON)
+	chmod +x $(ARM_PYTHON)
+	$(ARM_PYTHON) -m pip install --quiet --no-compile 'torch==2.9.*' numpy safetensors tqdm pytest
 	touch $@
 
 # $(call install,HOST_ONLY,OPTIONS) builds in build/native, so a full build reuses the demo's objects.

@@ -1,6 +1,6 @@
 """Fast, exact, order-preserving calibration for PyTorch."""
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 from order_calib.cli import interrupts  # noqa: F401  (before anything that imports torch)
 
