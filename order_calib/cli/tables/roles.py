@@ -98,8 +98,9 @@ def find_scores(table: Table, request: Request, labels: list[str]) -> list[Colum
     # Two classes may have one score or two, and two columns are as likely to be two models.
     width = request.known_width or (classes if classes > 2 or request.multilabel else 0)
 
-    # Beside labels of 0 and 1, lists of different lengths may have a score for each token.
-    sets = _marked_sets([column for column in free if width > 1 or not column.is_ragged])
+    # Lists of different lengths may have a score for each token, so they come last.
+    ragged = [column for column in numeric if column.is_ragged and names.score_stem(column.name)]
+    sets = _marked_sets([column for column in free if not column.is_ragged])
     marked = [columns for columns in sets if len(titles(columns)) > 1 and {*columns} & {*numeric}]
     if len(marked) > 1:
         raise _which_set(table, *marked)
@@ -108,16 +109,18 @@ def find_scores(table: Table, request: Request, labels: list[str]) -> list[Colum
     if len(numeric) == 1:
         return numeric
 
-    kinds = {column: names.kind(column.name) for column in table.free()}
-    unmarked = by_number([column for column in numeric if kinds[column] in ("", "labels")])
+    kinds = {column: names.kind(column.name) for column in table.free() if not column.is_ragged}
+    unmarked = by_number([column for column in numeric if kinds.get(column) in ("", "labels")])
     own = titles(unmarked)
     labels_name_all = table.has_header and set(names.find(labels, own)) >= set(range(len(own)))
     if len(own) == len(unmarked) > 1 and (labels_name_all or len(own) == width):
         return unmarked
-    lone = [c for c in numeric if kinds[c] in ("score", "confidence") and not c.is_ragged]
+    lone = [column for column in numeric if kinds.get(column) in ("score", "confidence")]
     has_predictions = table.roles["predictions"] or "predictions" in kinds.values()
     if len(lone) == 1 and (has_predictions or (classes <= 2 and kinds[lone[0]] == "score")):
         return lone
+    if len(ragged) == 1 and width > 1:
+        return ragged
 
     plain = [c for c in unmarked if c.width == 1 and names.says_probabilities(c.name) is None]
     one_may_do = classes == 2 or request.known_width == 1 or len(plain) < 2
