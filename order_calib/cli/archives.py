@@ -51,9 +51,11 @@ def read_splits(path: Path, request: Request) -> dict[str, Split]:
 def read_labels(path: Path) -> np.ndarray:
     """The array named "labels", or else the only one."""
     arrays = _read_arrays(path)
-    if "labels" not in arrays and len(arrays) != 1:
+    if "labels" in arrays:
+        return _as_array(arrays["labels"])
+    if len(arrays) != 1:
         raise ValueError(f"{path} needs an array named labels, and it has {list(arrays)}.")
-    return _as_array(arrays["labels"] if "labels" in arrays else arrays.popitem()[1])
+    return _as_array(*arrays.values())
 
 
 def _read_arrays(path: Path) -> dict[str, Any]:

@@ -62,7 +62,8 @@ def audit(split: Split, request: Request) -> Result:
     by_chance = found["ece_if_calibrated"]["high"]
     chance = f"the {by_chance:.2%} that perfect probabilities can show by chance on these rows"
     helps = False
-    if "auroc" in found and min(found["auroc"]["value"], found["auroc"]["low"]) <= _AUROC_BY_CHANCE:
+    auroc = found.get("auroc")
+    if auroc and min(auroc["value"], auroc["low"]) <= _AUROC_BY_CHANCE:
         verdict = (
             "By its AUROC the score may be no better than chance, which no calibration mends. "
             "Check it and the labels."

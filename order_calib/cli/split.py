@@ -44,7 +44,7 @@ class Split:
 
     path: Path
     scores: Tensor
-    # Whether the file itself says that the scores are probabilities.
+    # Whether the scores are probabilities, by the file's own word or else by a calibrator's.
     probabilities: bool = False
     labels: Tensor | None = None
     class_names: Sequence[str] | None = None

@@ -19,7 +19,7 @@ def join(split: Split, labels: Table, request: Request) -> np.ndarray:
     if not keys:
         split.notes.append("Labels are in order.")
         return _in_order(split, labels)
-    left, right = zip(*keys, strict=True)
+    left, right = map(list, zip(*keys, strict=True))
     split.notes.append(f"Labels are joined on {listed(left)}.")
     wanted, offered = _ids(*left), _ids(*right)
     if wanted == offered:

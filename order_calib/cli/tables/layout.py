@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from order_calib.cli import names
@@ -16,21 +16,23 @@ _SEPARATORS = "\t;,| "  # a space stands for any run of spaces
 _ONLY_IN_A_ROW = re.compile(r"(?i)-\d+|-?\d*[.,]\d+(e.*)?|#?n/?a|null|none")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
+Lines = list[str]
+Row = list[str]
 # The line on which a record starts, the line after it, and its cells.
-Record = tuple[int, int, list[str]]
+Record = tuple[int, int, Row]
 
 
 class Layout(NamedTuple):
     merit: tuple  # how well it suits the lines
     dialect: dict[str, Any]  # for csv.reader
     decimal: str
-    header: list[str] | None
+    header: Row | None
     start: int  # the number of lines above the first row
     width: int
     numeric: list[int]  # the columns that hold mostly numbers
 
 
-def records(lines: Sequence[str], start: int, **dialect: Any) -> Iterator[Record]:
+def records(lines: Lines, start: int, **dialect: Any) -> Iterator[Record]:
     csv.field_size_limit(_LONGEST_CELL)
     skipped = start
     rest = itertools.islice(lines, skipped, None)
@@ -44,7 +46,7 @@ def records(lines: Sequence[str], start: int, **dialect: Any) -> Iterator[Record
         raise ValueError(f"line {start + 1} opens a quotation that does not close.") from None
 
 
-def find_layout(lines: Sequence[str], quoting: int) -> Layout:
+def find_layout(lines: Lines, quoting: int) -> Layout:
     """Takes the dialect in which a header fits the rows, and the most cells are numbers."""
     head = [line.removeprefix("# ") for line in lines[:_HEAD_LINES]]  # numpy.savetxt's header
     layouts = [found for each in _SEPARATORS if (found := _layout(head, each, quoting))]
@@ -53,7 +55,7 @@ def find_layout(lines: Sequence[str], quoting: int) -> Layout:
     return max(layouts, key=lambda layout: layout.merit)
 
 
-def _layout(lines: list[str], separator: str, quoting: int) -> Layout | None:
+def _layout(lines: Lines, separator: str, quoting: int) -> Layout | None:
     """How the lines read with this separator."""
     is_spaced = separator == " "
     space_before_a_quote = re.compile(f'[^{separator}][{separator}] +"[^{separator}"\r\n]')
@@ -97,9 +99,7 @@ def _layout(lines: list[str], separator: str, quoting: int) -> Layout | None:
     return Layout(merit, dialect, decimal, header, start, width, numeric)
 
 
-def _header(
-    found: list[Record], rows: list[list[str]], numeric: list[int]
-) -> tuple[list[str] | None, int]:
+def _header(found: list[Record], rows: list[Row], numeric: list[int]) -> tuple[Row | None, int]:
     """The line with the most names above the first full row, and the number of the next line."""
     width = len(rows[0])
     if numeric:
@@ -136,7 +136,7 @@ def _header(
     return header, start
 
 
-def _numbers_classes(rows: list[list[str]], numeric: list[int]) -> bool:
+def _numbers_classes(rows: list[Row], numeric: list[int]) -> bool:
     """Whether the first row of numbers names its columns, as pandas does with 0, 1, 2."""
     first, *rest = ([row[i].strip() for i in numeric] for row in rows)
     counts_from_0 = first == list(map(str, range(len(first))))
@@ -149,7 +149,7 @@ def _numbers_classes(rows: list[list[str]], numeric: list[int]) -> bool:
     return (counts_from_0 or are_different_numbers) and not is_any_whole_below
 
 
-def _has_role(cells: list[str]) -> bool:
+def _has_role(cells: Row) -> bool:
     return any(names.kind(cell) for cell in cells if cell.strip() not in ("", "#"))
 
 

@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Sequence
 
 from order_calib.cli import names
-from order_calib.cli.tables.table import Column, Table, listed, names_of
+from order_calib.cli.tables.table import Column, Columns, Table, listed, names_of
 
 # A name that an option can hold as it is. Any other column goes by its number.
 _PLAIN_NAME = r"\w([\w.:\[\]()-]| \b)*"
 
 
-def select(tables: Sequence[Table], choices: Sequence[str]) -> list[Column]:
+def select(tables: Sequence[Table], choices: Sequence[str]) -> Columns:
     """Columns by name, by number from 0, or by a pattern with `*`, in lists with commas."""
     found = []
     for choice in choices:
@@ -25,7 +25,7 @@ def select(tables: Sequence[Table], choices: Sequence[str]) -> list[Column]:
     return list(dict.fromkeys(found))
 
 
-def _matches(table: Table, choice: str) -> list[Column]:
+def _matches(table: Table, choice: str) -> Columns:
     columns = table.columns
     for spell in (str.strip, names.fold):
         if found := [column for column in columns if spell(column.name) == spell(choice)]:
@@ -36,13 +36,13 @@ def _matches(table: Table, choice: str) -> list[Column]:
     return by_number([c for c in columns if re.fullmatch(pattern, names.fold(c.name))])
 
 
-def by_name(wanted: Sequence[str], columns: list[Column]) -> list[Column]:
+def by_name(wanted: Sequence[str], columns: Columns) -> Columns:
     """A column of its own for each name, or else nothing."""
     found = names.find(wanted, names_of(columns))
     return [columns[i] for i in found] if len(set(found) - {-1}) == len(wanted) else []
 
 
-def by_number(columns: list[Column]) -> list[Column]:
+def by_number(columns: Columns) -> Columns:
     """In the order of the numbers in their names, if the names differ in nothing else."""
     numbers = names.numbers(names_of(columns))
     if not numbers:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset
 import pyarrow.parquet
 
-from order_calib.cli.tables.table import TEXT, Column, Table, names_of, spelled
+from order_calib.cli.tables.table import TEXT, Column, Columns, Table, names_of, spelled
 
 # A partition's value if it has none.
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -84,7 +84,7 @@ def as_array(column: Column) -> np.ndarray:
     return np.asarray(cells if is_plain else spelled(column.cells))
 
 
-def write(path: Path, columns: Sequence[Column], source: Table) -> None:
+def write(path: Path, columns: Columns, source: Table) -> None:
     table = pa.table(list(map(typed, columns)), names_of(columns))
     # pandas finds its own types and its index again in the metadata, less that of the scores.
     if about := source.schema and source.schema.pandas_metadata:

@@ -11,7 +11,15 @@ from order_calib.cli.split import Request, Split
 from order_calib.cli.tables import json_lines, parquet, roles, text
 from order_calib.cli.tables.join import join
 from order_calib.cli.tables.options import by_name, by_number, option, question
-from order_calib.cli.tables.table import Column, Table, columns_of, listed, names_of, titles
+from order_calib.cli.tables.table import (
+    Column,
+    Columns,
+    Table,
+    columns_of,
+    listed,
+    names_of,
+    titles,
+)
 
 
 def read(path: Path, request: Request, split: Split | None) -> Split:
@@ -27,7 +35,7 @@ def read(path: Path, request: Request, split: Split | None) -> Split:
         tables[-1].roles["labels"] = columns
     split = split or _split(tables[0], tables[-1].roles["labels"], request)
 
-    found: dict[str, list[Column]] = {}
+    found: dict[str, Columns] = {}
     if own := split.table:
         unused = [c for c in own.roles["not used"] + own.free() if c not in own.roles["segments"]]
         for role, columns in (own.roles | {"not used": unused}).items():
@@ -71,7 +79,7 @@ def _open(path: Path, encoding: str | None) -> Table:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _split(table: Table, of_labels: list[Column], request: Request) -> Split:
+def _split(table: Table, of_labels: Columns, request: Request) -> Split:
     """The table's scores. The columns of labels help to find them."""
     if request.scored and not of_labels:
         raise ValueError(
@@ -104,7 +112,7 @@ def _split(table: Table, of_labels: list[Column], request: Request) -> Split:
     return split
 
 
-def _scores(table: Table, columns: list[Column], known_width: int) -> torch.Tensor:
+def _scores(table: Table, columns: Columns, known_width: int) -> torch.Tensor:
     own = titles(columns)
     if len(set(own)) < len(own):
         raise ValueError(f"{table.path} has two columns named {max(own, key=own.count)!r}.")
@@ -142,7 +150,7 @@ def _is_confidence(table: Table, request: Request, classes: int) -> bool:
     return bool(named)
 
 
-def _in_class_order(columns: list[Column], split: Split) -> list[Column]:
+def _in_class_order(columns: Columns, split: Split) -> Columns:
     """A multi-label table's columns of labels, by their names if the classes have any."""
     own = names_of(columns)
     classes = split.class_names or ()

@@ -7,7 +7,7 @@ import numpy as np
 from order_calib.cli import names
 from order_calib.cli.split import Request
 from order_calib.cli.tables.options import by_name, by_number, option, question, select
-from order_calib.cli.tables.table import Column, Table, listed, titles
+from order_calib.cli.tables.table import Columns, Table, listed, titles
 
 # These may have the role, or be a patient's weight and an arm of a trial.
 _DOUBTFUL = {"weight": "weights", "group": "groups"}
@@ -57,7 +57,7 @@ def name_roles(table: Table, tables: list[Table], request: Request) -> None:
             raise question(table, f"the {role} could be in any of {listed(found)}.", *answers)
 
 
-def _known_to_the_calibrator(table: Table, request: Request) -> list[Column]:
+def _known_to_the_calibrator(table: Table, request: Request) -> Columns:
     """The columns that a calibrator's names find, unless one more is numbered like them."""
     known = list(request.known_columns)
     free = table.free()
@@ -81,7 +81,7 @@ def _known_to_the_calibrator(table: Table, request: Request) -> list[Column]:
     return [] if has_one_more else found
 
 
-def find_scores(table: Table, request: Request, labels: list[str]) -> list[Column]:
+def find_scores(table: Table, request: Request, labels: list[str]) -> Columns:
     """`labels` are the different ones, or for multi-label rows the names of their columns."""
     free = [column for column in table.free() if column not in table.roles["segments"]]
     # A few cells that are no numbers do not make a column text. They are refused one by one.
@@ -132,7 +132,7 @@ def find_scores(table: Table, request: Request, labels: list[str]) -> list[Colum
     raise question(table, text, *answers)
 
 
-def _marked_sets(columns: list[Column]) -> list[list[Column]]:
+def _marked_sets(columns: Columns) -> list[Columns]:
     """The columns whose names mark them as scores, in sets that are marked alike."""
     sets = defaultdict(list)
     for column in columns:
@@ -143,6 +143,6 @@ def _marked_sets(columns: list[Column]) -> list[list[Column]]:
     return [by_number(s) for key, s in sets.items() if key != two_models or len(s) != 2]
 
 
-def _which_set(table: Table, *sets: list[Column]) -> ValueError:
+def _which_set(table: Table, *sets: Columns) -> ValueError:
     answers = (option("scores", table, *columns) for columns in sets)
     return question(table, "there is more than one set of scores.", *answers)

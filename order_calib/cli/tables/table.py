@@ -125,6 +125,9 @@ class Column:
         return Column(self.name, cells.take(pa.array(rows, mask=rows < 0)).cast(kind), self.decimal)
 
 
+Columns = list[Column]
+
+
 @dataclasses.dataclass
 class Table:
     """Columns, less the rows that have nothing in them.
@@ -140,7 +143,7 @@ class Table:
     """
 
     path: Path
-    columns: list[Column]
+    columns: Columns
     lines: Sequence[int] = ()
     has_header: bool = True
     unquoted_separator: str = ""
@@ -160,9 +163,9 @@ class Table:
             self.gap = f"{self.place(int(is_filled.argmin()))} is empty."
         if not is_filled.all():
             self.columns = [column.take(self.filled) for column in self.columns]
-        self.roles: dict[str, list[Column]] = {role: [] for role in names.OPTIONS}
+        self.roles: dict[str, Columns] = {role: [] for role in names.OPTIONS}
 
-    def free(self) -> list[Column]:
+    def free(self) -> Columns:
         """The columns with no role. One of segments may have another."""
         taken = {c for role, found in self.roles.items() if role != "segments" for c in found}
         return [column for column in self.columns if column not in taken]
@@ -181,19 +184,19 @@ class Table:
             )
 
 
-def columns_of(titles: Iterable[str], values: np.ndarray) -> list[Column]:
+def columns_of(titles: Iterable[str], values: np.ndarray) -> Columns:
     """From an array of (rows, columns)."""
     return list(map(Column, titles, map(pa.array, values.T)))
 
 
-def names_of(columns: Sequence[Column]) -> list[str]:
+def names_of(columns: Columns) -> list[str]:
     return [column.name for column in columns]
 
 
-def titles(columns: Sequence[Column]) -> list[str]:
+def titles(columns: Columns) -> list[str]:
     """A name for each score that a row of these columns holds."""
     return [title for column in columns for title in column.titles()]
 
 
-def listed(columns: Sequence[Column]) -> str:
+def listed(columns: Columns) -> str:
     return names.listed(names_of(columns))

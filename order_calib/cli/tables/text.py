@@ -5,15 +5,15 @@ import csv
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from order_calib.cli import names
-from order_calib.cli.tables.layout import Layout, find_layout, is_number, records
-from order_calib.cli.tables.table import TEXT, Column, Table, matches, spelled
+from order_calib.cli.tables.layout import Layout, Lines, Row, find_layout, is_number, records
+from order_calib.cli.tables.table import TEXT, Column, Columns, Table, matches, spelled
 
 # Rows are Python objects only this many at a time.
 _READ_ROWS = 512
@@ -22,7 +22,7 @@ _WRITTEN_ROWS = 2**14
 _FORMULA = r"^['\s\v\pZ]*[-=+@]"
 
 
-def lines_of(path: Path, encoding: str | None) -> list[str]:
+def lines_of(path: Path, encoding: str | None) -> Lines:
     """With their ends, and without blank ones after the last."""
     with pa.input_stream(path) as file:
         data = file.read()
@@ -38,7 +38,7 @@ def lines_of(path: Path, encoding: str | None) -> list[str]:
     return lines
 
 
-def read(path: Path, lines: list[str]) -> Table:
+def read(path: Path, lines: Lines) -> Table:
     """Quotes enclose cells only if they do so throughout the file. Otherwise they are text."""
     try:
         return _table(path, lines, csv.QUOTE_MINIMAL)
@@ -48,7 +48,7 @@ def read(path: Path, lines: list[str]) -> Table:
         raise
 
 
-def _table(path: Path, lines: list[str], quoting: int) -> Table:
+def _table(path: Path, lines: Lines, quoting: int) -> Table:
     layout = find_layout(lines, quoting)
     starts: list[int] = []
     rows = _rows(lines, layout, starts)
@@ -64,7 +64,7 @@ def _table(path: Path, lines: list[str], quoting: int) -> Table:
     return Table(path, columns, starts, bool(layout.header), unquoted_separator)
 
 
-def _rows(lines: list[str], layout: Layout, starts: list[int]) -> Iterator[list[str]]:
+def _rows(lines: Lines, layout: Layout, starts: list[int]) -> Iterator[Row]:
     """Each row's cells. The line on which it starts is added to `starts`."""
     width = layout.width
     # A header that ends in a separator has one more cell than a row needs.
@@ -92,7 +92,7 @@ def _rows(lines: list[str], layout: Layout, starts: list[int]) -> Iterator[list[
         yield cells
 
 
-def write(path: Path, columns: Sequence[Column], source: Table, tabs: bool) -> None:
+def write(path: Path, columns: Columns, source: Table, tabs: bool) -> None:
     # The cells that are kept have the table's decimal mark, so the new ones take it too.
     decimal = source.columns[0].decimal or "."
     separator = ";" if decimal == "," else ","

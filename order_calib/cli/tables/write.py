@@ -8,7 +8,7 @@ import pyarrow as pa
 from order_calib.cli import names
 from order_calib.cli.split import Split
 from order_calib.cli.tables import parquet, text
-from order_calib.cli.tables.table import Column, Table, columns_of, names_of
+from order_calib.cli.tables.table import Column, Table, columns_of
 
 
 def write(path: Path, kind: str, scores: np.ndarray, probabilities: bool, split: Split) -> None:
@@ -28,16 +28,13 @@ def write(path: Path, kind: str, scores: np.ndarray, probabilities: bool, split:
 
     # What takes the place of each column.
     new = {column: [column] for column in table.columns}
-    taken = set(names_of([column for column in new if column not in old]))
+    taken = {column.name for column in new.keys() - old}
     for column in old:
         values, scores = np.hsplit(scores, [column.width])
         name = column.name
-        is_misnamed = names.says_probabilities(name) == (not probabilities)
-        if (
-            probabilities != split.probabilities
-            or is_misnamed
-            or names.says_log_probabilities(name)
-        ):
+        names_the_other = names.says_probabilities(name) == (not probabilities)
+        is_misnamed = names_the_other or names.says_log_probabilities(name)
+        if is_misnamed or probabilities != split.probabilities:
             name = names.holding(name, probabilities)
         column.name = _unused(name, taken)
         if kind == ".parquet" and column.lengths is not None:
