@@ -41,7 +41,9 @@ if(NOT APPLE)
 endif()
 if(OC_WHEEL)
   # The oldest systems that a wheel serves have an older libstdc++ than the compiler's.
-  target_link_options(_native PRIVATE -static-libstdc++ -static-libgcc)
+  target_link_options(_native PRIVATE -static-libstdc++)
+  # Modules of one compiler type share pybind11's state, and torch's has another libstdc++.
+  target_compile_definitions(bindings PRIVATE PYBIND11_COMPILER_TYPE="order_calib")
   # conda's compiler names its own folder as the place to look for libraries.
   add_custom_command(TARGET _native POST_BUILD COMMAND patchelf --remove-rpath $<TARGET_FILE:_native>)
 endif()

@@ -54,6 +54,8 @@ class CMakeBuild(build_ext):
             "-DCMAKE_BUILD_TYPE=Release",
             # Named outright: CMake's cache may hold the one of an earlier isolated build.
             f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}",
+            # The cache may also hold what CMake found out about another Python.
+            "-U_Python_*",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DOC_PYBIND11={pybind11.get_include()}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),

@@ -27,6 +27,8 @@ def test_a_wheel_holds_one_library_with_code_for_the_common_gpus(wheel, tmp_path
     with zipfile.ZipFile(wheel) as archive:
         (name,) = [name for name in archive.namelist() if ".so" in name]
         module = archive.extract(name, tmp_path)
+    symbols = run(TOOLS / "x86_64-conda-linux-gnu-objdump", "-T", module).stdout
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", symbols))) <= 28
     assert run(TOOLS / "patchelf", "--print-rpath", module).stdout.strip() == ""
 
     def architectures(option):
