@@ -8,7 +8,9 @@
 namespace oc::cuda {
 
 inline bool should_sweep(const NetworkArgs& args, int nodes) {
-  const int products = lesser(nodes, kRunNodes) * args.first_width() * args.second_width();
+  // The other kernels pad both layers to the wider one.
+  const int padded = args.second_width() ? args.widest() * args.widest() : 0;
+  const int products = lesser(nodes, kRunNodes) * padded;
   return !args.tanh && (args.widest() > kMaxHiddenWidth || products >= kLeastSweptProducts);
 }
 

@@ -54,17 +54,16 @@ def test_a_fused_module_is_ahead_of_the_op_beside_cublas(emulator, options):
 
 
 def test_the_usual_module_is_fused_up_to_its_limits(emulator):
-    assert [width for width in WIDTHS if not is_fused(emulator, width, (50, 50))] == [113]
+    assert [width for width in WIDTHS if not is_fused(emulator, width, (50, 50))] == [1, 113]
     assert not is_fused(emulator, 10, (65,))
     assert not is_fused(emulator, 10, (50, 50), torch.float64)
 
 
-def test_a_fused_integrand_is_ahead_of_its_layers_in_pytorch(emulator):
-    sizes = [(1,), (8,), (128,), (1, 1), (10, 10), (64, 2), (28, 28), (29, 29), (128, 128)]
-    counted = {hidden: counting.count(emulator, integration(hidden, 0)) for hidden in sizes}
+@pytest.mark.parametrize(("activation", "widest"), [("relu", 128), ("tanh", 64)])
+def test_a_fused_integrand_is_ahead_of_the_reference(emulator, activation, widest):
+    sizes = [(1,), (8,), (1, 1), (10, 10), (28, 28), (29, 29), (56, 2), (64, 2), (2, 64)]
+    sizes += [(widest,), (widest, widest)]
+    counted = {each: counting.count(emulator, integration(each, 0, activation)) for each in sizes}
     kernels = counting.assemble(counted.values())
     for hidden, each in counted.items():
-        # The estimate is for each input, and a node has two: `t` and a context.
-        layers = 2 * model.perceptron_estimate((2, *hidden, 1))
-        # The reference takes a layer's three products, and the first of them again.
-        assert each.estimate(kernels) < layers * 4 / 3, hidden
+        assert each.estimate(kernels) < model.quadrature_estimate(hidden), hidden

@@ -119,7 +119,7 @@ class TestAModule:
             launch(*args, **fields)
 
         monkeypatch.setattr(backends.Backend, "launch", counted)
-        module_gradients(family(9, 4, head=head), *torch.randn(2, 5, 9))
+        module_gradients(family(9, 10, head=head), *torch.randn(2, 5, 9))
         assert calls == ([False, False, True, True] if head else [False, True])
 
     def test_agrees_with_its_slopes(self, backend, family, head):

@@ -89,10 +89,10 @@ CALLS = {
     "map_rows": lambda: (*leaves((3, 5), (3, 5)), None, True, False),
     # A whole group of rows, so that all of what is kept has been written.
     "map_network": lambda: (
-        *leaves((64, 5, 2), (4, 5), 4, (5, 4), 5),
+        *leaves((64, 5, 2), (16, 5), 16, (5, 16), 5),
         *[None] * 4,
         1,
-        [4],
+        [16],
         True,
         False,
     ),

@@ -31,11 +31,12 @@ OPCODES = {
 }
 
 BYTES_A_SECOND, SECTOR_BYTES = 3e12, 32
-# With fewer warps than this, an SM idles in proportion. It is the one number that was fitted to the
-# timings.
-BUSY_WARPS = 24
+# With fewer warps than this, an SM idles in proportion. It was fitted to the timings.
+BUSY_WARPS = 30
 # What cuBLAS reaches in float32 on a network's narrow matrices, at under half of the card's peak.
 CUBLAS_FLOPS_A_SECOND = 30e12
+# What the reference's `integrate` took beside its layers, for hidden widths of 10, 50 and 64 alike.
+QUADRATURE_MILLISECONDS = 23
 
 # An SM's limits, and the units in which it hands out registers and shared memory.
 MAX_WARPS, MAX_BLOCKS, REGISTERS, SHARED_BYTES = 64, 32, 65536, 228 * 1024
@@ -95,6 +96,13 @@ def perceptron_estimate(widths: Sequence[int]) -> float:
     values += 5 * sum(widths[1:-1])
     seconds = flops / CUBLAS_FLOPS_A_SECOND + 4 * values / BYTES_A_SECOND
     return seconds * ELEMENTS / widths[0] * 1e3
+
+
+def quadrature_estimate(hidden: Sequence[int]) -> float:
+    """The same for each node of the reference's `integrate`, with one feature of context."""
+    inputs = 2
+    # It takes a layer's three products, and the first of them again.
+    return inputs * perceptron_estimate((inputs, *hidden, 1)) * 4 / 3 + QUADRATURE_MILLISECONDS
 
 
 def resident_warps(launch: Launch, kernel: sass.Kernel) -> float:
