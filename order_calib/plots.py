@@ -78,25 +78,15 @@ class _Scale(NamedTuple):
     def clip(self, values: Tensor) -> np.ndarray:
         return values.clamp(self.low, self.high).numpy()
 
-    def ticks(self, most: int) -> list[float]:
-        """Powers of ten from each end, and a half between them."""
-        first, last = (round(math.log10(p / (1 - p))) for p in (self.low, self.high))
-        step = math.ceil((last - first + 1) / most)
-        decades = range(math.ceil(first / step) * step, last + 1, step)
-        tails = {k: min(0.1 ** abs(k), 0.5) for k in decades}
-        ticks = [tail if k < 0 else 1 - tail for k, tail in tails.items()]
-        ticks = [tick for tick in ticks if self.low <= tick <= self.high]
-        return ticks if len(ticks) > 1 else [self.low, *ticks, self.high]
-
     def set_on(self, ax: Any, axes: str = "xy") -> None:
-        for axis in axes:
+        for name in axes:
             if self.log_odds:
-                ticks = self.ticks(_MOST_TICKS[axis])
-                labels = [np.format_float_positional(100 * t, 4, trim="-") + "%" for t in ticks]
-                getattr(ax, f"set_{axis}scale")("logit")
-                getattr(ax, f"set_{axis}ticks")(ticks, labels)
-                getattr(ax, f"set_{axis}ticks")([], minor=True)
-            getattr(ax, f"set_{axis}lim")(self.low, self.high)
+                ax.set(**{f"{name}scale": "logit"})
+                axis = getattr(ax, f"{name}axis")
+                axis.get_major_locator().set_params(nbins=_MOST_TICKS[name])
+                axis.set_major_formatter(lambda tick, _: f"{100 * tick:g}%")
+                ax.minorticks_off()
+            ax.set(**{f"{name}lim": (self.low, self.high)})
         if axes == "xy":
             ax.plot([self.low, self.high], [self.low, self.high], ":", color="grey", zorder=1)
 
@@ -201,9 +191,8 @@ def _panels(ax: Any, count: int) -> tuple[list[Any], list[Any]]:
 def _draw_diagram(ax: Any, diagram: Diagram, scale: _Scale, colour: str, label: str) -> None:
     low, high = intervals.wilson(diagram.happened, diagram.size)
     x, y = scale.clip(diagram.claimed), scale.clip(diagram.happened)
-    areas = (_LARGEST_MARKER * (diagram.weight / diagram.weight.max()).sqrt()).clamp(
-        min=_SMALLEST_MARKER
-    )
+    areas = _LARGEST_MARKER * (diagram.weight / diagram.weight.max()).sqrt()
+    areas.clamp_(min=_SMALLEST_MARKER)
     ax.vlines(x, scale.clip(low), scale.clip(high), color=colour, alpha=0.45, linewidth=1.5)
     # A share past the end of the axis, such as 0 in log-odds, is a hollow point on its edge.
     faces = np.where(y == diagram.happened.numpy(), colour, "white")
@@ -234,9 +223,9 @@ def risk_coverage(
     ax = new_figure(5, 4).subplots() if ax is None else ax
     for name, batch in batches.items():
         _, answered, wrong = answers(scoring.score_all(batch))
-        shown = np.linspace(0, len(answered) - 1, min(len(answered), _MOST_POINTS)).astype(int)
-        shares, errors = (answered / answered[-1]).numpy(), (wrong / answered).numpy()
-        ax.plot(shares[shown], errors[shown], label=name, marker="." if len(shown) == 1 else "")
+        shown = np.linspace(0, len(answered) - 1, min(len(answered), _MOST_POINTS), dtype=int)
+        points = torch.stack([answered / answered[-1], wrong / answered]).numpy()[:, shown]
+        ax.plot(*points, label=name, marker="." if len(shown) == 1 else "")
     ax.set(xlabel="Share answered", ylabel="Error rate of the answers", xlim=(0, 1), ylim=(0, None))
     if isinstance(outputs, Mapping):
         ax.legend(loc="upper left")
@@ -271,12 +260,13 @@ def confidence(
         places = torch.searchsorted(scale.edges(_BAND_STEPS)[1:-1], before)
         steps = [places == place for place in places.unique()]
         x = scale.clip(torch.stack([before[rows].median() for rows in steps]))
-        bands = np.stack([np.quantile(scale.clip(after[rows]), _BAND) for rows in steps], 1)
+        bands = [np.quantile(scale.clip(after[rows]), _BAND) for rows in steps]
+        low, median, high = np.transpose(bands)
         shown = slice(None, None, math.ceil(len(before) / _MOST_POINTS))
         points = scale.clip(before[shown]), scale.clip(after[shown])
         ax.scatter(*points, 2, f"C{i}", alpha=0.2, linewidths=0, rasterized=True)
-        ax.fill_between(x, bands[0], bands[2], color=f"C{i}", alpha=0.2, linewidth=0)
-        ax.plot(x, bands[1], color=f"C{i}", label=name)
+        ax.fill_between(x, low, high, color=f"C{i}", alpha=0.2, linewidth=0)
+        ax.plot(x, median, color=f"C{i}", label=name)
     quantity = _quantity(batches[0])
     ax.set(xlabel=f"{quantity} before", ylabel=f"{quantity} after")
     if isinstance(calibrators, Mapping):
@@ -296,7 +286,9 @@ def diagonal(module: torch.nn.Module, *, ax: Any = None) -> "Figure":
             'There is no DIAG curve in this module. Fit with method="diag", or draw any '
             "calibrator with plots.confidence."
         )
-    frozen = found[0].freeze() if isinstance(found[0], Diagonal) else found[0]
+    frozen = found[0]
+    if isinstance(frozen, Diagonal):
+        frozen = frozen.freeze()
     values, slopes = frozen.table[1:].detach().cpu().double().numpy().T
     knots = np.linspace(*frozen.bounds, len(values))
     left, *rest = np.ravel(new_figure(8, 3.5).subplots(1, 2) if ax is None else ax)

@@ -107,6 +107,11 @@ def group_numbers(groups: Any) -> Tensor:
     return torch.from_numpy(numbers.astype(np.int64))[places]
 
 
+def dense_ranks(values: Tensor) -> Tensor:
+    """Each value's place among the different values."""
+    return values.unique(return_inverse=True)[1]
+
+
 def rows_by_number(numbers: Tensor, count: int) -> Sequence[Tensor]:
     """For each number under `count`, the places that hold it."""
     return numbers.argsort(stable=True).split(numbers.bincount(minlength=count).tolist())

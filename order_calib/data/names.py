@@ -14,6 +14,7 @@ from order_calib.data.errors import InputError
 
 # In place of a class number: a label that is left out.
 UNKNOWN = -1
+HOW_TO_IGNORE = "To leave out the rows that have it, pass it as ignore_index."
 
 
 def _listed(names: Any) -> list[Any]:
@@ -45,24 +46,23 @@ def check_columns(scores: Any, names: Sequence[str] | None) -> None:
 
 def class_numbers(labels: Any, description: Description) -> tuple[Tensor, int | None]:
     """The labels as places among the scores, and the number that then marks an ignored one."""
-    names, ignored = description.class_names, description.ignore_index
+    ignored: Any = description.ignore_index
+    names = []
+    if description.class_names is not None and not description.multilabel:
+        names = _listed(description.class_names)
+    are_numbers = names and all(isinstance(name, Real) for name in names)
     are_words = not isinstance(labels, Tensor) and np.asarray(labels).dtype.kind in "OUST"
-    if names is None or description.multilabel:
-        if are_words:
-            raise TypeError(
-                "labels must hold numbers, unless class_names lists them in the order of the "
-                f"scores. They are a {type(labels).__name__} of {np.asarray(labels).dtype}."
-            )
+    if not (are_words or are_numbers):
         return plain("labels", labels), ignored
-    names = _listed(names)
-    names_are_numbers = all(isinstance(name, Real) for name in names)
-    if not (are_words or names_are_numbers):
-        return plain("labels", labels), ignored
+    if not names:
+        raise TypeError(
+            "labels must hold numbers, unless class_names lists them in the order of the scores, "
+            f"and they are {np.asarray(labels).dtype}."
+        )
 
-    place_of = {
-        name: UNKNOWN if place == ignored and not names_are_numbers else place
-        for place, name in enumerate(names)
-    }
+    place_of = {name: place for place, name in enumerate(names)}
+    if not are_numbers and ignored in range(len(names)):  # a whole number is then a place
+        place_of[names[ignored]] = UNKNOWN
     place_of[ignored] = UNKNOWN
     if are_words:
         place_of = {str(name): place for name, place in place_of.items()}
@@ -71,7 +71,7 @@ def class_numbers(labels: Any, description: Description) -> tuple[Tensor, int | 
         if label not in place_of:
             raise InputError(
                 f"has a wrong label: {label!r} is none of the class_names, {names!r:.200}.",
-                "To leave out the rows that have it, pass it as ignore_index.",
+                HOW_TO_IGNORE,
                 row=int((which == number).byte().argmax()),
                 option="ignore_index",
             )

@@ -1,6 +1,7 @@
 """The one reader: from scores and labels, as people bring them, to checked rows."""
 
 import copy
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -35,6 +36,13 @@ class Chunk(NamedTuple):
     labels: Tensor  # class numbers, or for multi-label rows (rows, classes) of 0, 1 and UNKNOWN
     weights: Tensor
     numbers: Tensor  # each row's place in the batch, counting those that were left out
+
+
+class _Fault(NamedTuple):
+    rows: Tensor  # whether each has it. The other fields are those of InputError
+    text: str
+    advice: str = ""
+    option: str | None = None
 
 
 def has_one_score(scores: Tensor, dim: int) -> bool:
@@ -180,18 +188,12 @@ class Batch:
             if kept.any():
                 yield self._checked(*(t[kept] for t in (labels, known, weights, numbers)))
 
-    def judged_chunks(self) -> Iterator[Chunk]:
-        """For a batch that is the whole input. After the last chunk, it judges them together."""
-        found = Resemblance()
-        for chunk in self.chunks():
-            found = found.plus(self.resemblance(chunk))
-            yield chunk
-        found.check(self.description.probabilities)
-
     def judged(self) -> "Batch":
-        """This batch, once a pass over `judged_chunks` has found nothing to refuse."""
-        for _ in self.judged_chunks():
-            pass
+        """For a batch that is the whole input: checks each row, and then all of them together."""
+        found = functools.reduce(
+            Resemblance.plus, map(self.resemblance, self.chunks()), Resemblance()
+        )
+        found.check(self.description.probabilities)
         return self
 
     def _rows(self, numbers: Tensor) -> Tensor:
@@ -213,30 +215,32 @@ class Batch:
         top = scores.amax(1).cpu()
         wrong = known & (labels != labels.round().clamp(0, highest))
         first_wrong = labels.take(wrong.byte().argmax())
-        # For each fault, with its advice and its option: the rows that have it.
-        faults = {
-            ("holds NaN or +inf.", "", None): ~(top < math.inf),
-            ("holds only -inf.", "", None): (top == -math.inf) & (not self.multilabel),
-            (
+        faults = [
+            _Fault(~(top < math.inf), "holds NaN or +inf."),
+            _Fault((top == -math.inf) & (not self.multilabel), "holds only -inf."),
+            _Fault(
+                wrong.view(len(labels), -1).any(1),
                 f"has the label {first_wrong:g}, and labels are whole numbers from 0 to {highest}.",
-                "To leave out the rows that have it, pass it as ignore_index.",
+                names.HOW_TO_IGNORE,
                 "ignore_index",
-            ): wrong.view(len(labels), -1).any(1),
-            ("has a sample weight that is negative or not finite.", "", None): ~(
-                (weights > 0) & weights.isfinite()
             ),
-        }
+            _Fault(
+                (weights < 0) | ~weights.isfinite(),
+                "has a sample weight that is negative or not finite.",
+            ),
+        ]
         if self.probabilities:
             rule = "" if self.lone_scores else ", and sum to 1 or less but not to 0"
-            fault = f"is not a probability distribution: entries must be from 0 to 1{rule}."
+            text = f"is not a probability distribution: entries must be from 0 to 1{rule}."
             advice = "For logits, leave out probabilities=True."
-            faults[fault, advice, "probabilities"] = ~self.could_be_probabilities(scores).cpu()
+            rows = ~self.could_be_probabilities(scores).cpu()
+            faults.append(_Fault(rows, text, advice, "probabilities"))
             scores = scores.clamp(0, 1).masked_fill(scores <= MASK_LEVEL, -math.inf)
-        found = torch.stack(list(faults.values()), 1).nonzero()
+        found = torch.stack([fault.rows for fault in faults], 1).nonzero()
         if len(found):
             row, kind = found[0].tolist()
-            fault, advice, option = list(faults)[kind]
-            raise InputError(fault, advice, row=int(numbers[row]), option=option)
+            _, text, advice, option = faults[kind]
+            raise InputError(text, advice, row=int(numbers[row]), option=option)
         classes = torch.where(known, labels, UNKNOWN).long().to(scores.device)
         return Chunk(scores, classes, weights, numbers)
 

@@ -23,7 +23,8 @@ class Baseline(Map):
 
     def __init__(self, num_classes: int, dim: int) -> None:
         super().__init__()
-        self.num_classes, self.dim = num_classes, dim
+        self.num_classes = num_classes
+        self.dim = dim
         self.register_buffer("log_slope", torch.zeros(()))
 
     @property
@@ -38,6 +39,7 @@ class Baseline(Map):
         x = x.movedim(self.dim, -1).to(checks.result_type(x))
         with without_autocast(x):
             out = self.correct(without_masks(x) * self.log_slope.to(x.dtype).exp())
+        # NaN for a row with NaN or +inf, and 0 for any other.
         spoiled = x.detach().amax(-1, keepdim=True).clamp(min=0) * 0
         out = restore_masks(torch.where(x > MASK_LEVEL, out, -torch.inf) + spoiled, x)
         return out.movedim(-1, self.dim)
@@ -85,7 +87,9 @@ class Unconstrained(Baseline):
     ) -> None:
         super().__init__(num_classes, dim)
         checks.check_count("count", count, 1, MAX_MEMBERS)
-        self.hidden, self.count, self.spread = hidden_widths(hidden), count, spread
+        self.hidden = hidden_widths(hidden)
+        self.count = count
+        self.spread = spread
         self.share = share
         self.members = nn.ModuleList(
             mlp(num_classes, self.hidden, num_classes, zero=True) for _ in range(count)

@@ -106,9 +106,6 @@ class Diagram(NamedTuple):
         size = total.square() / (alone + correlation * together) / examples.shared
         return cls(place, total, claimed, share, size)
 
-    def error(self) -> float:
-        return float(self.weight @ (self.claimed - self.happened).abs() / self.weight.sum())
-
     def error_by_chance(self) -> tuple[float, float]:
         """The mean and standard deviation of the ECE, if every claim were exactly right."""
         n = self.size.clamp(min=1)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from order_calib.data.arrays import joined
+from order_calib.data.arrays import dense_ranks, joined
 from order_calib.data.description import reads_rows
 from order_calib.data.independence.examples import examples_of
 from order_calib.data.independence.student import Z
 from order_calib.data.reader import Batch
 from order_calib.metrics import scoring
-from order_calib.metrics.bins import BINS, Bins, Diagram, add_up, equal_width, places
+from order_calib.metrics.bins import BINS, Bins, Diagram, add_up, ece_of, equal_width, places
 from order_calib.metrics.comparison import Comparison
 from order_calib.metrics.intervals import Estimate, Resampler
 from order_calib.metrics.scoring import Claims, Probabilities
@@ -61,7 +61,6 @@ def compare(
     >>> round(result.differences["cooled"]["nll"].value, 3), result.changed["cooled"]
     (-0.318, 0)
     """
-    edges = equal_width(bins)
     batches = scoring.read_outputs(
         outputs, probabilities, labels, sample_weight, groups, **description
     )
@@ -71,32 +70,33 @@ def compare(
             f"by may name up to {MAX_SEGMENTS} segments, and it names {len(segments)}. Join the "
             "small ones. For rows that are not independent, use groups."
         )
-    whole = _compared(batches, edges, seed)
+    whole = _compared(batches, bins, seed)
     for segment, rows in segments.items():
         parts = {name: batch.only(rows) for name, batch in batches.items()}
-        whole.segments[segment] = _compared(parts, edges, seed)
+        whole.segments[segment] = _compared(parts, bins, seed)
     return whole
 
 
-def _compared(batches: Mapping[str, Batch], edges: Tensor, seed: int) -> Comparison:
+def _compared(batches: Mapping[str, Batch], bins: int, seed: int) -> Comparison:
+    edges = equal_width(bins)
     scored = {name: _rows(batch, edges) for name, batch in batches.items()}
     baseline, *others = scored
     first = scored[baseline]
     examples = examples_of(batches[baseline])
     resampler = Resampler(examples, first.claims.weight.sum(1), seed)
 
-    metrics, eces = {}, {}  # the second has an ECE for each draw
+    metrics = {}
+    eces = {}  # for each output, that of each draw
     for name, rows in scored.items():
-        diagram = Diagram.of(rows.claims, examples, edges)
-        mean, deviation = diagram.error_by_chance()
+        mean, deviation = Diagram.of(rows.claims, examples, edges).error_by_chance()
         by_chance = Estimate(mean, mean - Z * deviation, mean + Z * deviation)
         eces[name] = resampler.absolute_sums(_gaps(rows.claims), places(rows.claims, edges).T)
-        metrics[name] = {m: _estimate(resampler, m, terms) for m, terms in rows.terms.items()} | {
-            "ece": resampler.around(diagram.error(), float(eces[name].std())).clipped(0, 1),
-            "ece_if_calibrated": by_chance.clipped(0, 1),
-        }
+        found = {metric: _estimate(resampler, metric, t) for metric, t in rows.terms.items()}
+        found["ece"] = resampler.around(ece_of(rows.claims, bins), float(eces[name].std()))
+        found["ece_if_calibrated"] = by_chance
+        metrics[name] = {m: estimate.clipped(0, _SKEWED.get(m, 1)) for m, estimate in found.items()}
 
-    differences, changed = {}, {}
+    differences = {}
     for name in others:
         ours, theirs = metrics[name], metrics[baseline]
         found = {}
@@ -110,21 +110,22 @@ def _compared(batches: Mapping[str, Batch], edges: Tensor, seed: int) -> Compari
             m: estimate.clipped(ours[m].low - theirs[m].high, ours[m].high - theirs[m].low)
             for m, estimate in found.items()
         }
-        changed[name] = int((scored[name].predictions != first.predictions).sum())
+    changed = {name: int((scored[name].predictions != first.predictions).sum()) for name in others}
     count = len(examples.numbers)
     return Comparison(metrics, differences, changed, count, examples.total, examples.joined_by)
 
 
 def _estimate(resampler: Resampler, metric: str, terms: Tensor) -> Estimate:
     if metric in _SKEWED:
-        return resampler.studentised(terms, positive=True).clipped(0, _SKEWED[metric])
+        return resampler.studentised(terms, positive=True)
     if metric == "accuracy":
         return resampler.share(terms)
-    return resampler.symmetric(terms).clipped(0, 1)
+    return resampler.symmetric(terms)
 
 
 def _rows(batch: Batch, edges: Tensor) -> _Rows:
-    parts, class_sums = [], torch.zeros((), device="cpu")
+    parts = []
+    class_sums: Any = 0
     for chunk in batch.chunks():
         part, by_class = scoring.score(batch, chunk)
         parts.append(part)
@@ -156,7 +157,7 @@ def _gaps(claims: Claims) -> Tensor:
 
 def _auroc(scores: Tensor, positive: Tensor, weights: Tensor) -> Tensor:
     """DeLong's terms: the share of the other class that each row is rightly ranked against."""
-    rank = scores.unique(return_inverse=True)[1]
+    rank = dense_ranks(scores)
     positives, negatives = (rank.bincount(weights * kind) for kind in (positive, ~positive))
     below = (negatives.cumsum(0) - negatives / 2) / negatives.sum()
     above = 1 - (positives.cumsum(0) - positives / 2) / positives.sum()

@@ -15,8 +15,11 @@ _TITLES = {
     "classwise_ece": "Classwise ECE, %",
     "auroc": "AUROC",
 }
-# A value is shown to the second digit of its interval's width, within these decimals of 1.
+_IN_PERCENT = ("accuracy", "ece", "ece_if_calibrated", "classwise_ece")
+# A value is shown to the second digit of its interval's width, within these decimals.
 _FEWEST_DECIMALS, _MOST_DECIMALS = 3, 6
+# An interval that is narrower than this is none, and its value is shown as if it had this width.
+_NO_WIDTH, _USUAL_WIDTH = 1e-9, 0.005
 # From here on, a value is shown to three digits.
 _HUGE = 100.5
 
@@ -73,12 +76,13 @@ class Comparison:
         return f"<table>{''.join(rows)}</table><p>{html.escape(self._caption())}</p>"
 
     def _blocks(self, heading: str = "") -> list[list[list[str]]]:
-        first, *others = names = list(self.metrics)
-        blocks = [[[heading, *map(str, names)], *_lines(self.metrics, "")]]
+        """Each block of the table is a list of lines of cells, and starts with its header."""
+        first, *others = map(str, self.metrics)
+        blocks = [[[heading, first, *others], *_lines(self.metrics, "")]]
         if others:
             lines = [[title, "", *cells] for title, *cells in _lines(self.differences, "+")]
-            counts = ["Changed predictions", "", *(str(self.changed[name]) for name in others)]
-            blocks.append([[f"Less {first}", "", *map(str, others)], *lines, counts])
+            counts = ["Changed predictions", "", *map(str, self.changed.values())]
+            blocks.append([[f"Less {first}", "", *others], *lines, counts])
         for name, segment in self.segments.items():
             blocks += segment._blocks(f"{name}: {segment.rows:,} rows")
         return blocks
@@ -91,10 +95,12 @@ class Comparison:
             )
         paired = ", paired for differences" if self.changed else ""
         intervals = f"Brackets hold 95 % intervals{paired}."
-        if self.examples < FEWEST_TO_RESAMPLE:
+        if self.examples == 1:
+            intervals = "One example gives no interval."
+        elif self.examples < FEWEST_TO_RESAMPLE:
             intervals += " With so few examples they are rough."
         return (
-            f"{rows}.\n{intervals if self.examples > 1 else 'One example gives no interval.'}\n"
+            f"{rows}.\n{intervals}\n"
             '"If calibrated" is the ECE that perfect probabilities show by chance on as many rows.'
         )
 
@@ -102,19 +108,21 @@ class Comparison:
 def _lines(found: dict[str, dict[str, Estimate]], sign: str) -> list[list[str]]:
     lines = []
     for metric, title in _TITLES.items():
-        scale = 100 if title.endswith("%") or metric == "ece_if_calibrated" else 1
-        line = [Estimate(*(scale * x for x in e[metric])) for e in found.values() if metric in e]
-        if not line:
-            continue
-        widths = [e.high - e.low for e in line if 1e-9 < e.high - e.low < math.inf]
-        decimals = 1 - math.floor(math.log10(min(widths))) if widths else 2 if scale > 1 else 4
-        form = f"{sign}.{min(max(decimals, _FEWEST_DECIMALS - 2 * (scale > 1)), _MOST_DECIMALS)}f"
-        lines.append([title, *(_cell(estimate, form) for estimate in line)])
+        estimates = [own[metric] for own in found.values() if metric in own]
+        widths = [high - low for _, low, high in estimates if _NO_WIDTH < high - low < math.inf]
+        decimals = 1 - math.floor(math.log10(min(widths, default=_USUAL_WIDTH)))
+        shift = 2 if metric in _IN_PERCENT else 0
+        decimals = min(max(decimals, _FEWEST_DECIMALS) - shift, _MOST_DECIMALS)
+        if estimates:
+            lines.append([title, *(_cell(e, 10**shift, sign, decimals) for e in estimates)])
     return lines
 
 
-def _cell(estimate: Estimate, form: str) -> str:
-    short = form.partition(".")[0] + ".3g"
-    value, low, high = (format(x, form if abs(x) < _HUGE else short) for x in estimate)
-    value, low, high = (re.sub(r"e\+0?", "e", text) for text in (value, low, high))
+def _cell(estimate: Estimate, scale: int, sign: str, decimals: int) -> str:
+    def shown(number: float) -> str:
+        if abs(number) < _HUGE:
+            return f"{number:{sign}.{decimals}f}"
+        return re.sub(r"e\+0?", "e", f"{number:{sign}.3g}")
+
+    value, low, high = (shown(scale * number) for number in estimate)
     return value if math.isnan(estimate.low) or low == high else f"{value} [{low}, {high}]"

@@ -75,7 +75,7 @@ def marginal_error(logits: Any, labels: Any, *, bins: int = BINS, **description:
 def _equal_mass_bins(
     logits: Any, labels: Any, bins: int, description: Any, classwise: bool = False
 ) -> Bins:
-    batch = Batch(Description(**description), logits, labels)
-    scored = (scoring.score(batch, chunk) for chunk in batch.judged_chunks())
+    batch = Batch(Description(**description), logits, labels).judged()
+    scored = (scoring.score(batch, chunk) for chunk in batch.chunks())
     claims = joined([classes if classwise else rows.claims.pooled() for rows, classes in scored])
     return Bins(*add_up(claims, equal_mass(claims, bins)))

@@ -11,11 +11,12 @@ from order_calib.data.independence.student import Z, student_95
 
 # With fewer examples, there is too little to resample, and intervals are Student's.
 FEWEST_TO_RESAMPLE = 10
-_TAILS, _RESAMPLES = (0.025, 0.975), 2000
+_TAILS = (0.025, 0.975)
+_RESAMPLES = 2000
 # More examples are dealt into this many lots, which are as independent as they are.
 _MOST_LOTS = 1000
 # A variance this far under its terms is their rounding.
-_ROUNDING = 1e-9
+_NEGLIGIBLE = 1e-9
 
 
 class Estimate(NamedTuple):
@@ -36,26 +37,30 @@ class Resampler:
     """
 
     def __init__(self, examples: Examples, weights: Tensor, seed: int) -> None:
-        numbers, self._widening = examples.numbers, math.sqrt(examples.shared)
-        generator, count = torch.Generator().manual_seed(seed), int(numbers.max()) + 1
+        numbers = examples.numbers
+        count = int(numbers.max()) + 1
+        generator = torch.Generator().manual_seed(seed)
+        self._widening = math.sqrt(examples.shared)
         self._lots = lots = min(count, _MOST_LOTS)
         self._lot = torch.randperm(count, generator=generator, device="cpu")[numbers] % lots
         self._weights = self._lot.bincount(weights)
         squares = numbers.bincount(weights).square().sum()
+        # How many independent rows of equal weight the examples are worth.
         self._even_size = float(weights.sum() ** 2 / squares) / examples.shared
         drawn = torch.randint(lots, (_RESAMPLES, lots), generator=generator, device="cpu")
-        ones = weights.new_ones(()).expand(drawn.shape)
-        self._counts = weights.new_zeros(drawn.shape).scatter_add_(1, drawn, ones)
+        # How often each draw holds each lot.
+        ones = weights.new_ones(drawn.shape)
+        self._counts = torch.zeros_like(ones).scatter_add_(1, drawn, ones)
 
     def studentised(self, terms: Tensor, *, positive: bool = False) -> Estimate:
         """The bootstrap of a mean over its own standard error, which holds up under skew."""
         value, misses, error = self._spread(terms)
         plain = self.around(value, error)
-        if positive and value > 0 and self._lots >= FEWEST_TO_RESAMPLE:
-            # Student's interval for the logarithm, which cannot reach 0.
-            plain = plain._replace(low=value * math.exp(plain.low / value - 1))
         if self._lots < FEWEST_TO_RESAMPLE or not math.isfinite(error):
             return plain
+        if positive and value > 0:
+            # Student's interval for the logarithm, which cannot reach 0.
+            plain = plain._replace(low=value * math.exp(plain.low / value - 1))
         weights = self._weights
         columns = [misses, weights, misses.square(), misses * weights, weights.square()]
         miss, weight, squares, products, weight_squares = (self._counts @ torch.stack(columns, 1)).T
@@ -63,7 +68,7 @@ class Resampler:
         variances = squares - 2 * shifts * products + shifts.square() * weight_squares
         errors = variances.clamp(min=0).sqrt() / weight
         # A draw that misses the few rows that differ has no spread to be measured by.
-        steps = torch.where(variances > _ROUNDING * squares, shifts * error / errors, shifts)
+        steps = torch.where(variances > _NEGLIGIBLE * squares, shifts * error / errors, shifts)
         below, above = (steps.quantile(steps.new_tensor(_TAILS)) * self._widening).tolist()
         # Skew lengthens one side, and with few examples it shortens the other too far.
         return Estimate(value, min(value - above, plain.low), max(value - below, plain.high))
@@ -79,9 +84,8 @@ class Resampler:
         if math.isnan(low):
             return Estimate(value, low, high)
         variance = ((high - low) / (2 * Z)) ** 2
-        size = value * (1 - value) / variance if variance > _ROUNDING**2 else self._even_size
-        ends = wilson(terms.new_tensor(value), terms.new_tensor(size))
-        return Estimate(value, *map(float, ends))
+        size = value * (1 - value) / variance if variance > _NEGLIGIBLE**2 else self._even_size
+        return Estimate(value, *map(float, wilson(terms.new_tensor(value), size)))
 
     def absolute_sums(self, terms: Tensor, kinds: Tensor) -> Tensor:
         """For each draw, the sum over kinds of each kind's absolute sum, over the draw's weight.
@@ -102,16 +106,18 @@ class Resampler:
         return Estimate(value, value - reach, value + reach)
 
     def _spread(self, terms: Tensor) -> tuple[float, Tensor, float]:
-        sums, total = self._lot.bincount(terms), self._weights.sum()
+        """The mean, what each lot adds to its error, and its standard error."""
+        sums = self._lot.bincount(terms)
+        total = self._weights.sum()
         value = float(sums.sum() / total)
         misses = sums - value * self._weights
         return value, misses, float(misses.norm() / total)
 
 
-def wilson(share: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+def wilson(share: Tensor, size: Tensor | float) -> tuple[Tensor, Tensor]:
     """Wilson's interval for a share of `size` independent rows."""
-    share, pull = share.clamp(0, 1), Z**2 / size
+    share = share.clamp(0, 1)
+    pull = Z**2 / size
     centre = (share + pull / 2) / (1 + pull)
     reach = (pull * share * (1 - share) + pull**2 / 4).sqrt() / (1 + pull)
-    low, high = (centre - reach).clamp(min=0), (centre + reach).clamp(max=1)
-    return low.minimum(share), high.maximum(share)
+    return (centre - reach).clamp(0).minimum(share), (centre + reach).clamp(max=1).maximum(share)

@@ -4,18 +4,20 @@ If rows are joined into lots, the squares of the lots' summed errors come to as 
 rows' own errors, when the rows are independent. For m copies of each row they come to m times that.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from order_calib.data.arrays import joined
 from order_calib.data.independence.traits import Traits
 from order_calib.data.reader import Batch
 
 # A first axis with fewer entries would leave too little to deal into folds, or to resample.
 FEWEST_EXAMPLES = 10
-# Neighbours are joined into so many blocks, and then into this many times more, down to pairs.
-_FEWEST_BLOCKS, _FINER = 20, 2
+# Neighbours are joined into so many runs, and then into twice as many, and so on down to pairs.
+_FEWEST_RUNS = 20
 # An effect is shrunk to none at this many of its standard errors, and hardly at all far beyond.
 _NOISE = 3.0
 # Of several ways to join rows, the one with the highest effect less so many standard errors counts.
@@ -48,7 +50,7 @@ class Examples(NamedTuple):
 
 
 class _Effect(NamedTuple):
-    at_least: float
+    at_least: float  # the size, less its doubt
     size: float
     cause: str
 
@@ -59,12 +61,14 @@ _NONE = _Effect(1.0, 1.0, "")
 def find_examples(traits: Traits, grouped_by: str | None) -> Examples:
     """The rows must stand in the order that they came in. See `Batch.grouped_by`."""
     traits = traits._replace(weight=traits.weight / traits.weight.max())
-    weights, rows = traits.weight, torch.arange(len(traits.weight), device="cpu")
+    weights = traits.weight
+    rows = torch.arange(len(weights), device="cpu")
     surprises = traits.surprises(traits.prediction)
     # Uneven weights cost as much as they fall on the rows that tell most.
     told = surprises.square() + torch.finfo(torch.float32).eps
     worth = weights * (weights @ told) / (weights.square() @ told)
-    errors, equal = surprises * weights, traits.equal_rows()
+    errors = surprises * weights
+    equal = traits.equal_rows()
 
     names, groups = traits.group.unique(return_inverse=True)
     if grouped_by and (grouped_by == "groups" or len(names) >= FEWEST_EXAMPLES):
@@ -73,26 +77,29 @@ def find_examples(traits: Traits, grouped_by: str | None) -> Examples:
 
     # Rows that were only sorted, by prediction or by label, are alike in one of these two alone.
     by_label = traits.surprises(traits.label) * weights
-    runs = min(_of_runs(errors), _of_runs(by_label))
+    runs = min(_of_runs(errors, rows), _of_runs(by_label, rows))
     _, size, cause = max(runs, _effect(errors, equal, "copies"))
     return Examples(rows, size, (cause,) if size > 1 else (), worth / size, equal)
 
 
-def _of_runs(errors: Tensor) -> _Effect:
-    rows, blocks, found = torch.arange(len(errors), device="cpu"), _FEWEST_BLOCKS, _NONE
-    while 2 * blocks <= len(rows):
-        found = max(found, _effect(errors, rows * blocks // len(rows), "runs of neighbours"))
-        blocks *= _FINER
+def _of_runs(errors: Tensor, rows: Tensor) -> _Effect:
+    found = _NONE
+    runs = _FEWEST_RUNS
+    while 2 * runs <= len(rows):
+        found = max(found, _effect(errors, rows * runs // len(rows), "runs of neighbours"))
+        runs *= 2
     return found
 
 
 def _effect(errors: Tensor, lots: Tensor, cause: str) -> _Effect:
     squares = errors.square()
-    if squares.sum() < _NO_VARIANCE:
+    total = float(squares.sum())
+    if total < _NO_VARIANCE:
         return _NONE
-    excess = float(lots.bincount(errors).square().sum() / squares.sum() - 1)
+    excess = float(lots.bincount(errors).square().sum()) / total - 1
+    # The standard error of that excess, if the rows are independent.
     pairs = lots.bincount(squares).square().sum() - squares.square().sum()
-    error = float((2 * pairs.clamp(min=0)).sqrt() / squares.sum())
+    error = math.sqrt(2 * pairs.clamp(min=0)) / total
     if not error or excess <= max(_NOISE * error, _LEAST_EXCESS):
         return _NONE
     size = 1 + excess - (_NOISE * error) ** 2 / excess
@@ -107,4 +114,4 @@ def design_effect(errors: Tensor, lots: Tensor) -> float:
 def examples_of(batch: Batch) -> Examples:
     """The examples of the rows that `batch.chunks()` yields, of which there must be one."""
     parts = [Traits.of(batch, chunk) for chunk in batch.chunks()]
-    return find_examples(Traits._make(map(torch.cat, zip(*parts, strict=True))), batch.grouped_by)
+    return find_examples(joined(parts), batch.grouped_by)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from order_calib.data.arrays import rows_by_number
+from order_calib.data.arrays import dense_ranks, rows_by_number
 from order_calib.data.independence.examples import Examples
 from order_calib.data.independence.student import student_95
 
@@ -26,7 +26,7 @@ def deal(examples: Examples, count: int, generator: torch.Generator) -> tuple[Te
         firsts, order = firsts[examples.equal].sort(stable=True)
         starts = torch.searchsorted(firsts, firsts)
         places = starts // length + (blocks - starts) // length
-        blocks = places.unique(return_inverse=True)[1][order.argsort()]
+        blocks = dense_ranks(places)[order.argsort()]
     return blocks, torch.randperm(int(blocks.max()) + 1, generator=generator) % count
 
 

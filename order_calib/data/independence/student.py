@@ -1,20 +1,17 @@
 """How many standard errors a 95 % interval reaches, when the error comes from few examples."""
 
+import math
+
 Z = 1.959964
-_FIRST = (12.706205, 4.302653, 3.182446, 2.776445)
+_FIRST = (math.inf, 12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.446912, 2.364624, 2.306004)
 
 
 def student_95(degrees: int) -> float:
-    """Student's quantile at 0.975: Fisher's expansion, after the few that it gets wrong.
+    """Student's quantile at 0.975: from a table, and then by a formula that is within 0.005 %.
 
-    >>> round(student_95(5), 2), round(student_95(30), 3)
-    (2.57, 2.042)
+    >>> round(student_95(9), 2), round(student_95(30), 3)
+    (2.26, 2.042)
     """
-    if degrees <= len(_FIRST):
-        return _FIRST[degrees - 1] if degrees > 0 else float("inf")
-    terms = (
-        (Z**3 + Z) / 4,
-        (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96,
-        (3 * Z**7 + 19 * Z**5 + 17 * Z**3 - 15 * Z) / 384,
-    )
-    return Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
+    if degrees < len(_FIRST):
+        return _FIRST[degrees]
+    return math.sqrt(degrees * math.expm1(Z**2 * (degrees - 1.5) / (degrees - 1) ** 2))

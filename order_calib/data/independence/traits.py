@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from order_calib.data.arrays import dense_ranks
 from order_calib.data.reader import Batch, Chunk
 
 # Rows are compared with those of like confidence, in cells of this many times their count's root.
@@ -29,9 +30,9 @@ class Traits(NamedTuple):
         logits, label = batch.logits(chunk), chunk.labels
         if batch.multilabel:
             # As one of several classes: the positive with the highest score, or a class for none.
-            logits, positive = functional.pad(logits, (1, 0)), label == 1
-            scores = logits[:, 1:].masked_fill(~positive, -math.inf)
-            label = (scores.argmax(1) + 1) * positive.any(1)
+            of_positives = logits.masked_fill(label != 1, -math.inf)
+            label = functional.pad(of_positives, (1, 0), value=-math.inf).argmax(1)
+            logits = functional.pad(logits, (1, 0))
         top, prediction = logits.max(1, keepdim=True)
         confidence = -(logits - top).scatter_(1, prediction, -math.inf).logsumexp(1)
         found = (t.to("cpu", copy=True) for t in (confidence, prediction[:, 0], label))
@@ -39,8 +40,11 @@ class Traits(NamedTuple):
 
     def equal_rows(self) -> Tensor:
         """A number for each row, which equal rows share."""
-        levels = self.confidence.unique(return_inverse=True)[1]
-        return (self.prediction * len(levels) + levels).unique(return_inverse=True)[1]
+        return dense_ranks(self._keys(self.prediction))
+
+    def _keys(self, kinds: Tensor) -> Tensor:
+        """Numbers that sort the rows by kind, and then by confidence."""
+        return kinds * len(kinds) + dense_ranks(self.confidence)
 
     def surprises(self, kinds: Tensor) -> Tensor:
         """Whether each row erred, less how often rows of its confidence and its kind do."""
@@ -53,10 +57,8 @@ class Traits(NamedTuple):
     def _cells(self, kinds: Tensor) -> Tensor:
         """Cuts each kind's rows by confidence. More rows make cells both larger and narrower."""
         count = len(kinds)
-        levels = self.confidence.unique(return_inverse=True)[1]
-        distinct, which, sizes = (kinds * count + levels).unique(
-            return_inverse=True, return_counts=True
-        )
-        before, kind = sizes.cumsum(0) - sizes, distinct // count
+        keys, which, sizes = self._keys(kinds).unique(return_inverse=True, return_counts=True)
+        kind = keys // count
+        before = sizes.cumsum(0) - sizes
         places = (before - before[torch.searchsorted(kind, kind)]) // math.ceil(_CELL * count**0.5)
-        return (kind * count + places).unique(return_inverse=True)[1][which]
+        return dense_ranks(kind * count + places)[which]
