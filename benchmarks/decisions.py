@@ -21,6 +21,10 @@ _SHIFTS, _SERVED_ROWS = 10, 5000
 _DRAWS, _COVERAGE, _COVERAGE_ROWS, _ERROR_ROWS = 200, 0.9, 100, 1000
 # Each file's promised error is this share of its error on all rows, but for those named here.
 _SHARE_OF_ERRORS, _ERRORS = 0.5, {"cifar10_densenet40": 0.03}
+_RARE_SHIFTS, _DETECTOR_ROWS, _EM_STEPS = ((0.02, 0.005), (0.01, 0.04)), 20_000, 500
+_WEAK_FILE, _FEW_ROWS, _FEW_DRAWS = "mmlu_llama13b", 200, 20
+_IMAGE_COUNTS, _PIXELS, _PIXEL_ERROR = (50, 400), 100, 0.1
+_SKEWED_FILE = "credit_forest"
 
 
 def adapting(device: torch.device, logits: Path) -> Iterator[Record]:
@@ -142,6 +146,103 @@ def thresholds_table(records: list[Record]) -> str:
         for r in records
         if "same_sets_as_mapie" in r
     ]
+    return "\n".join(lines)
+
+
+def _detector(rows: int, share: float) -> tuple[Tensor, Tensor]:
+    labels = (torch.rand(rows) < share).long()
+    return 4 * (torch.randn(rows) + 2.5 * labels) - 3, labels
+
+
+def _over_plain_em(before: float, after: float) -> float:
+    """For a detector whose share of positives changes, with no shrinkage as the rival."""
+    fit_scores, fit_labels = _detector(_DETECTOR_ROWS, before)
+    z, labels = _detector(_DETECTOR_ROWS, after)
+    calibrator = oc.fit(fit_scores, fit_labels)
+    share = fit_labels.double().mean()
+    evidence = calibrator(z) - share.logit()
+    for _ in range(_EM_STEPS):
+        share = (evidence + share.logit()).sigmoid().mean()
+    ours = oc.metrics.nll(oc.adapt(calibrator, scores=z)(z), labels)
+    return ours / oc.metrics.nll(evidence + share.logit(), labels)
+
+
+def _loss_with_no_shift(data: calibration.Logits) -> float:
+    rows = torch.randperm(len(data.val))[:_FEW_ROWS]
+    calibrator = oc.fit(data.val[rows], data.val_labels[rows])
+    adapted = oc.metrics.nll(oc.adapt(calibrator, scores=data.test)(data.test), data.test_labels)
+    return adapted / oc.metrics.nll(calibrator(data.test), data.test_labels)
+
+
+def _images(count: int, pixels: int) -> tuple[Tensor, Tensor]:
+    """Each image has one label, and its pixels have nearly the same logits."""
+    x = 6 * torch.randn(count, 1, 5)
+    labels = x[:, 0].softmax(1).multinomial(1).expand(-1, pixels)
+    return x + 0.5 * torch.randn(count, pixels, 5), labels
+
+
+def _answers_on_images(count: int) -> tuple[float, float]:
+    """The mean share of pixels that are answered, and the share of draws that break the promise."""
+    x, labels = _images(200_000, 1)
+    confidence, wrong = x.softmax(2).amax(2), x.argmax(2) != labels
+    shares, broken = [], 0
+    for _ in range(_DRAWS):
+        answered = confidence >= oc.thresholds.for_error(*_images(count, _PIXELS), _PIXEL_ERROR)
+        shares.append(float(answered.double().mean()))
+        broken += bool(wrong[answered].sum() > _PIXEL_ERROR * answered.sum())
+    return round(statistics.mean(shares), 4), broken / _DRAWS
+
+
+def _positives_covered(data: calibration.Logits, per_class: bool) -> float:
+    out, labels = oc.fit(data.val, data.val_labels)(data.test), data.test_labels
+    of_positives, covered = out.softmax(1)[labels == 1], []
+    for rows in _draws(len(out), _ERROR_ROWS):
+        threshold = oc.thresholds.for_coverage(out[rows], labels[rows], per_class=per_class)
+        covered.append(float((of_positives >= threshold)[:, 1].double().mean()))
+    return round(statistics.mean(covered), 4)
+
+
+def hard_decisions(device: torch.device, logits: Path) -> Iterator[Record]:
+    """Rare classes, a weak classifier, and rows that are not independent."""
+    files = {data.name: data for data in calibration.ordinary_logits(logits)}
+    if not files.keys() >= {_WEAK_FILE, _SKEWED_FILE}:
+        return
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "These|The logits do no better")
+        draws = range(_FEW_DRAWS)
+        record = {
+            "over_em": [round(max(_over_plain_em(*s) for _ in draws), 4) for s in _RARE_SHIFTS],
+            "weak": round(max(_loss_with_no_shift(files[_WEAK_FILE]) for _ in draws), 4),
+            "images": [_answers_on_images(count) for count in _IMAGE_COUNTS],
+            "positives": [_positives_covered(files[_SKEWED_FILE], each) for each in (False, True)],
+        }
+    yield record
+
+
+def hard_decisions_table(records: list[Record]) -> str:
+    (record,) = records
+    lines = [
+        f"- When a made-up detector's positives go from {before:.1%} to {after:.1%}, `adapt` has "
+        f"at most {ratio:.3f} times the NLL of plain EM, in {_FEW_DRAWS} draws of "
+        f"{_DETECTOR_ROWS:,} rows."
+        for (before, after), ratio in zip(_RARE_SHIFTS, record["over_em"], strict=True)
+    ]
+    lines.append(
+        f"- Fitted on {_FEW_ROWS} rows of the weak `{_WEAK_FILE}`, with no shift, `adapt` has at "
+        f"most {record['weak']:.3f} times the unadapted NLL, in {_FEW_DRAWS} draws."
+    )
+    lines += [
+        f"- On {count} made-up images of {_PIXELS} alike pixels, `for_error` at {_PIXEL_ERROR} "
+        f"answers {answered:.0%} of pixels, and breaks its promise in {broken:.1%} of "
+        f"{_DRAWS} draws."
+        for count, (answered, broken) in zip(_IMAGE_COUNTS, record["images"], strict=True)
+    ]
+    together, apart = record["positives"]
+    lines.append(
+        f"- Lists for a coverage of {_COVERAGE} hold {together:.1%} of the positives in "
+        f"`{_SKEWED_FILE}`, and {apart:.1%} with `per_class=True`."
+    )
     return "\n".join(lines)
 
 

@@ -2,9 +2,9 @@
 
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sklearn.calibration import _SigmoidCalibration
@@ -100,21 +100,75 @@ def _halves(data: Logits, counts: tuple[int, ...], percent: bool) -> Iterator[fl
     return (_over_platt(data, positive, _some(data, count), percent) for count in counts)
 
 
-REGIMES: dict[tuple[str, str], Callable[[Logits], Any]] = {
-    ("5,000 rows", "Temperature"): lambda d: [_over_temperature(d, torch.arange(len(d.val)))],
-    ("200 rows", "Temperature"): lambda d: [_over_temperature(d, _some(d, 200)) for _ in range(3)],
-    ("30 rows", "The worse of raw and a full fit's temperature"): _thirty_rows,
-    ("Half the classes absent", "Temperature"): _half_absent,
-    ("Sorted", "Unsorted"): _sorted_rows,
-    ("Sorted shards", "Unsorted"): _sorted_shards,
-    ("Runs of near copies", "The originals' temperature"): lambda d: _copied(d, False, _BLUR),
-    ("Shuffled copies", "The originals' temperature"): lambda d: _copied(d, True, 0),
-    ("Near copies in `groups`", "The originals' temperature"): lambda d: _copied(
-        d, True, _BLUR, True
+def _accurate_detector(data: Logits) -> Iterator[float]:
+    """Made-up scores that are calibrated already, and are wrong once in 160 or 700 rows."""
+
+    def drawn(rows: int, distance: float) -> tuple[Tensor, Tensor]:
+        labels = torch.randint(2, (rows,))
+        return 2 * distance * (torch.randn(rows) + distance * (2 * labels - 1)), labels
+
+    for rows, distance in ((100, 2.5), (300, 3), (1000, 3)):
+        made_up = Logits(data.name, *drawn(0, distance), *drawn(50_000, distance))
+        # One draw may hold no wrong row, so a ratio is of the losses of three.
+        draws = [drawn(rows, distance) for _ in range(3)]
+        ours = sum(_nll(made_up, *draw) for draw in draws)
+        yield ours / sum(_nll(made_up, *draw, method="temperature") for draw in draws)
+
+
+def _few_rows_in_pairs(data: Logits) -> Iterator[float]:
+    for count in (30, 30, 50, 50):
+        rows = _some(data, count)
+        chosen = data.val[rows], data.val_labels[rows]
+        yield _nll(data, *chosen, groups=torch.arange(count) // 2) / _nll(data, *chosen)
+
+
+def _right_answer_first(data: Logits) -> Iterator[float]:
+    """As in retrieval. Two columns are left out, since their curve sees which one leads."""
+    width = data.val.shape[1]
+    if width > 2:
+        turned = data.val.gather(1, (data.val_labels[:, None] + torch.arange(width)) % width)
+        ours = _nll(data, turned, torch.zeros_like(data.val_labels), method="oi")
+        yield ours / _nll(data, data.val, data.val_labels, method="oi")
+
+
+class Regime(NamedTuple):
+    rival: str
+    # The most that the geometric mean of its ratios may be, and the most that any may be.
+    limits: tuple[float, float]
+    ratios: Callable[[Logits], Iterable[float]]
+
+
+_ORIGINALS_TEMPERATURE = "The originals' temperature"
+REGIMES = {
+    "5,000 rows": Regime(
+        "Temperature", (0.935, 1.005), lambda d: [_over_temperature(d, torch.arange(len(d.val)))]
     ),
-    ("One score, few positives", "Platt"): _few_positives,
-    ("One score, 40 to 200 rows", "Platt"): lambda d: _halves(d, (40, 100, 200), False),
-    ("One score from 0 to 100", "Platt"): lambda d: _halves(d, (100, 200, 1000), True),
+    "200 rows": Regime(
+        "Temperature",
+        (0.975, 1.06),
+        lambda d: [_over_temperature(d, _some(d, 200)) for _ in range(3)],
+    ),
+    "30 rows": Regime("The worse of raw and a full fit's temperature", (0.9, 1.5), _thirty_rows),
+    "30 to 50 rows, in `groups` of two": Regime("No groups", (1.02, 1.3), _few_rows_in_pairs),
+    "Half the classes absent": Regime("Temperature", (1.0, 1.1), _half_absent),
+    "The right answer first, with `oi`": Regime("As given", (1.005, 1.02), _right_answer_first),
+    "Sorted": Regime("Unsorted", (1.005, 1.02), _sorted_rows),
+    "Sorted shards": Regime("Unsorted", (1.005, 1.02), _sorted_shards),
+    "Runs of near copies": Regime(
+        _ORIGINALS_TEMPERATURE, (0.98, 1.04), lambda d: _copied(d, False, _BLUR)
+    ),
+    "Shuffled copies": Regime(_ORIGINALS_TEMPERATURE, (0.98, 1.04), lambda d: _copied(d, True, 0)),
+    "Near copies in `groups`": Regime(
+        _ORIGINALS_TEMPERATURE, (0.98, 1.06), lambda d: _copied(d, True, _BLUR, True)
+    ),
+    "One score, few positives": Regime("Platt", (0.92, 1.3), _few_positives),
+    "One score, 40 to 200 rows": Regime(
+        "Platt", (0.96, 1.3), lambda d: _halves(d, (40, 100, 200), False)
+    ),
+    "One score from 0 to 100": Regime(
+        "Platt", (1.005, 1.3), lambda d: _halves(d, (100, 200, 1000), True)
+    ),
+    "One score, rarely wrong": Regime("Temperature", (1.2, 1.6), _accurate_detector),
 }
 
 
@@ -123,7 +177,7 @@ def regimes(device: torch.device, logits: Path) -> Iterator[Record]:
         data._replace(val=data.val[:_MOST_ROWS], val_labels=data.val_labels[:_MOST_ROWS])
         for data in calibration.ordinary_logits(logits)
     ]
-    for (name, rival), run in REGIMES.items() if files else ():
+    for name, (rival, _, run) in REGIMES.items() if files else ():
         torch.manual_seed(0)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Every|The logits do no better")

@@ -1,10 +1,13 @@
 """Rows that tell little, or tell of only some classes."""
 
+import json
+
 import pytest
 import torch
 from sklearn.calibration import _SigmoidCalibration
 
 import order_calib as oc
+from benchmarks import publish, regimes
 from tests.samples import miscalibrated
 
 
@@ -126,3 +129,11 @@ def test_labels_of_one_class_hold_back_only_the_maps_that_see_places(options, le
 def test_a_curve_sees_which_of_two_columns_leads():
     with pytest.warns(UserWarning, match="Every label is 0"):
         assert oc.fit(*right_answer_first(*miscalibrated(1000, 2))).report.method == "temperature"
+
+
+def test_the_recorded_regimes_are_within_their_limits():
+    results = json.loads((publish.ROOT / "benchmarks" / "results" / "cpu.json").read_text())
+    recorded = {record["regime"]: record for record in results["regimes"]["records"]}
+    assert recorded.keys() == regimes.REGIMES.keys()
+    for name, (_, (mean, worst), _) in regimes.REGIMES.items():
+        assert recorded[name]["mean"] <= mean and recorded[name]["worst"] <= worst, name
