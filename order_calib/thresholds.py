@@ -87,7 +87,7 @@ def for_coverage(
                 f"{math.ceil(round(coverage / (1 - coverage), 9))} rows or more.",
             )
         threshold = max(float(least.kthvalue(missed + 1, 0).values), 0.0)
-        return _Found(threshold, counted=slice(None), failed=least[:, 0] < threshold)
+        return _Found(threshold, counted=slice(None), failed=least < threshold)
 
     return _thresholds(batch, search, "label" if per_class else None)
 
@@ -133,8 +133,8 @@ def for_error(
             # Midway to the next level, and far enough above it that no server lets that pass.
             under = levels[last + 1] if last + 1 < len(levels) else _lowered(_lowered(levels[last]))
             threshold = float(max((levels[last] + under) / 2, under + _serving_error(under)))
-            counted = rows.confidence[:, 0].float() >= levels[last]
-            return _Found(threshold, counted=counted, failed=~rows.accuracy[:, 0])
+            counted = rows.confidence.float() >= levels[last]
+            return _Found(threshold, counted=counted, failed=rows.prediction != rows.label)
         return _Found(
             math.inf,
             f"{_counted(rows, effect)} cannot promise an error of at most {error} at any "
@@ -163,7 +163,7 @@ def _thresholds(batch: Batch, search: Callable[[Scored, float], _Found], by: str
             found = search(own, effect)
             if not found.trouble:
                 lots = examples.numbers[part][found.counted]
-                measured = _effect_in_groups(found.failed[found.counted].double(), lots)
+                measured = _effect_in_groups(found.failed[found.counted, 0].double(), lots)
         thresholds.append(found.threshold)
         if found.trouble:
             troubles.append(f"Class {number}: {found.trouble}" if by else found.trouble)
@@ -198,9 +198,9 @@ def _lowered(probability: Tensor) -> Tensor:
 def answers(rows: Scored) -> tuple[Tensor, Tensor, Tensor]:
     """Each confidence in falling order, with the rows that reach it and the wrong ones of those."""
     # Confidences that float32 cannot tell apart are a tie when they are served.
-    levels, places = rows.confidence[:, 0].float().neg().unique(return_inverse=True)
+    levels, places = rows.confidence.float().neg().unique(return_inverse=True)
     weights = rows.claims.weight[:, 0]
-    wrong = places.bincount(weights * ~rows.accuracy[:, 0]).cumsum(0)
+    wrong = places.bincount(weights * (rows.prediction != rows.label)[:, 0]).cumsum(0)
     return -levels.double(), places.bincount(weights).cumsum(0), wrong
 
 

@@ -205,3 +205,8 @@ def test_scores_that_are_all_alike_show_no_shift(rows):
     calibrator = fit_on_even_rows(rows=500)
     adapted = oc.adapt(calibrator, scores=torch.tensor([[9.0, 0, 0, 0, 0]] * rows))
     assert adapted.report.proportions == pytest.approx([0.2] * 5, abs=0.08)
+
+
+def test_logits_are_refused_in_the_words_of_a_calibrator_of_probabilities():
+    with pytest.raises(ValueError, match="fitted on probabilities"):
+        oc.adapt(fitted("probabilities"), scores=torch.randn(9, 6))

@@ -249,3 +249,19 @@ def test_help_shows_the_keywords_that_a_function_takes():
         assert shown["ignore_index"].default == -100 and "description" not in shown
         for keyword in ("groups", "multilabel"):
             assert (keyword in shown) == (name not in REFUSED[keyword])
+
+
+def test_names_set_the_width_of_batches_whose_rows_differ_in_length():
+    batches = [([[1, 2], [1, 2, 3]], [0, 1]), ([[2, 1], [4, 2, 3, 1]], [0, 1])] * 5
+    assert oc.fit(batches, class_names=WORDS).num_classes == 4
+
+
+def test_a_mapping_is_no_list_of_names():
+    with pytest.raises(InputError, match="needs a list of 4"):
+        metrics.nll(X, LABELS, class_names={3: "dog", 0: "ant", 1: "bee", 2: "cat"})
+
+
+def test_only_labels_call_for_resizing():
+    with pytest.raises(InputError, match="sample_weight needs one entry") as caught:
+        metrics.nll(torch.randn(2, 5, 4, 4), torch.ones(2, 4, 4), dim=1, sample_weight=[1, 2])
+    assert "Resize" not in str(caught.value)

@@ -32,6 +32,9 @@ class Description:
             raise TypeError(
                 f"probabilities must be None, False or True, and it is {self.probabilities!r}."
             )
+        self.multilabel = bool(self.multilabel)
+        if self.probabilities is not None:
+            self.probabilities = bool(self.probabilities)
 
 
 def reads_rows(**reasons: str) -> Callable[[Any], Any]:

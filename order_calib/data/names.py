@@ -1,6 +1,6 @@
 """The names of classes, and labels that are given by name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,7 +14,10 @@ from order_calib.data.errors import InputError
 
 # In place of a class number: a label that is left out.
 UNKNOWN = -1
-HOW_TO_IGNORE = "To leave out the rows that have it, pass it as ignore_index."
+LABEL_ADVICE = (
+    "If the labels name the classes in another way, list those names as class_names. To leave a "
+    "row out, give it the label ignore_index."
+)
 
 
 def _listed(names: Any) -> list[Any]:
@@ -26,10 +29,10 @@ def checked_names(names: Sequence[Any] | None, num_classes: int) -> tuple[str, .
     if names is None:
         return None
     texts = tuple(map(str, _listed(names)))
-    if isinstance(names, str) or not len(texts) == len(set(texts)) == num_classes:
+    if isinstance(names, str | Mapping) or not len(texts) == len(set(texts)) == num_classes:
         raise InputError(
-            f"class_names needs {num_classes} different names, one for each class, and it is "
-            f"{names!r:.200}."
+            f"class_names needs a list of {num_classes} different names, one for each class, and "
+            f"it is {names!r:.200}."
         )
     return texts
 
@@ -71,7 +74,7 @@ def class_numbers(labels: Any, description: Description) -> tuple[Tensor, int | 
         if label not in place_of:
             raise InputError(
                 f"has a wrong label: {label!r} is none of the class_names, {names!r:.200}.",
-                HOW_TO_IGNORE,
+                LABEL_ADVICE,
                 row=int((which == number).byte().argmax()),
                 option="ignore_index",
             )

@@ -76,7 +76,7 @@ class Batch:
     ) -> None:
         self.description = description
         self.probabilities = bool(description.probabilities)
-        self.multilabel = bool(description.multilabel)
+        self.multilabel = description.multilabel
         self._read_scores(scores, labels)
         self._read_labels(labels)
         self._chosen: Tensor | None = None
@@ -89,10 +89,11 @@ class Batch:
             self.grouped_by = "groups"
 
     def _read_scores(self, scores: Any, labels: Any) -> None:
-        dim = self.description.dim
+        dim, class_names = self.description.dim, self.description.class_names
+        width = 0 if class_names is None else len(class_names)
         # Such a list is multi-label even if nobody said so, and the labels' error will tell them.
         by_label = arrays.is_list_by_label(scores) and np.shape(labels)[1:] == (len(scores),)
-        given = arrays.plain("logits", arrays.as_scores(scores, self.multilabel or by_label))
+        given = arrays.plain("logits", arrays.as_scores(scores, self.multilabel or by_label, width))
         checks.check_floats("logits", given)
         self.binary = has_one_score(given, dim) and not self.multilabel
         self.lone_scores = self.binary or self.multilabel
@@ -100,7 +101,7 @@ class Batch:
         self.scores = given[:, None] if given.ndim == 1 else given.movedim(dim, -1)
         self.shape = self.scores.shape[:-1]
         self.num_classes = 2 if self.binary else self.scores.shape[-1]
-        texts = names.checked_names(self.description.class_names, self.num_classes)
+        texts = names.checked_names(class_names, self.num_classes)
         names.check_columns(scores, texts)
 
     def _read_labels(self, labels: Any) -> None:
@@ -118,7 +119,8 @@ class Batch:
         else:
             raise InputError(
                 "Multi-label rows need a 0 or 1 for each score: logits is "
-                f"{self._given_shape} and labels is {tuple(labels.shape)}."
+                f"{self._given_shape} and labels is {tuple(labels.shape)}. If they are images of "
+                "two sizes, resize the logits."
             )
 
     def _one_a_row(self, name: str, value: Tensor) -> Tensor:
@@ -137,7 +139,8 @@ class Batch:
             )
             raise InputError(fault, advice, option="multilabel")
         less_one_axis = (given[:axis] + given[axis + 1 :] for axis in range(len(given)))
-        if len(given) > 3 and sizes not in map(_without_ones, less_one_axis):
+        fits_another_dim = sizes in map(_without_ones, less_one_axis)
+        if name == "labels" and len(given) > 3 and not fits_another_dim:
             raise InputError(
                 f"{fault} Resize the logits to the labels' height and width, as with "
                 "torch.nn.functional.interpolate."
@@ -221,7 +224,7 @@ class Batch:
             _Fault(
                 wrong.view(len(labels), -1).any(1),
                 f"has the label {first_wrong:g}, and labels are whole numbers from 0 to {highest}.",
-                names.HOW_TO_IGNORE,
+                names.LABEL_ADVICE,
                 "ignore_index",
             ),
             _Fault(

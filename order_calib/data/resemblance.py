@@ -75,10 +75,13 @@ class Resemblance(NamedTuple):
 
     @classmethod
     def of(cls, scores: Tensor, lone: bool) -> "Resemblance":
-        live = masks_as_zeros(scores)
+        live, count = scores, scores.numel()
+        lowest = float(scores.amin())
+        if lowest <= MASK_LEVEL:
+            live, count = masks_as_zeros(scores), int((scores > MASK_LEVEL).sum())
+            lowest = float(live.amin())
         alike = in_range(scores) if lone else is_distribution(live)
-        count = int((scores > MASK_LEVEL).count_nonzero())
-        return cls(lone, alike.numel(), int(alike.sum()), count, *map(float, live.aminmax()))
+        return cls(lone, alike.numel(), int(alike.sum()), count, lowest, float(live.amax()))
 
     def plus(self, other: "Resemblance") -> "Resemblance":
         if self.rows and other.rows and self.lone != other.lone:

@@ -57,7 +57,6 @@ class Options(Description):
                 f"keep_predictions must be None, True or False, not {self.keep_predictions!r}."
             )
         self.seed = operator.index(self.seed)
-        self.multilabel = bool(self.multilabel)
         for name, methods in _TAKEN_BY.items():
             value = getattr(self, name)
             if value is not None and value is not False and self.method not in methods:

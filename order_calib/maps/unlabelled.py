@@ -32,9 +32,11 @@ def read_and_serve(
         probabilities = calibrator.probabilities
     layout: Any = {"dim": calibrator.dim, "multilabel": calibrator.multilabel}
     rows = as_scores(scores, calibrator.multilabel, calibrator.num_classes)
-    before = Batch(Description(probabilities=probabilities, **layout), rows).judged()
-    # The kind of the scores is settled, and these rows say nothing of how it is served later.
-    unchecked = copy.copy(calibrator)
-    unchecked.lookalike_share = None
+    before = Batch(Description(probabilities=probabilities, **layout), rows)
+    # A copy serves them, since these rows say nothing of how the calibrator is wired later.
+    twin = copy.copy(calibrator)
+    if not calibrator.probabilities:
+        twin.lookalike_share = None
     with torch.no_grad():
-        return before, Batch(Description(**layout), unchecked(scores))
+        after = Batch(Description(**layout), twin(scores))
+    return before.judged(), after

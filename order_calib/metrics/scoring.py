@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from order_calib.data.arrays import joined
 from order_calib.data.description import Description
@@ -12,7 +13,6 @@ from order_calib.data.errors import InputError, prefixing
 from order_calib.data.names import UNKNOWN
 from order_calib.data.reader import Batch, Chunk
 from order_calib.data.resemblance import SOFTMAX_ROUNDING
-from order_calib.nn.served import two_columns
 
 # For several outputs: one answer for all, or one for each name.
 Probabilities = bool | Mapping[str, bool | None] | None
@@ -37,27 +37,27 @@ class Scored(NamedTuple):
     claims: Claims
     nll: Tensor
     brier: Tensor
-    accuracy: Tensor
-    confidence: Tensor  # the probability of the prediction
     prediction: Tensor
     label: Tensor
+    confidence: Tensor  # the probability of the prediction. Multi-label rows hold their claims here
 
     def weighted(self) -> dict[str, Tensor]:
         """For each metric that is a mean over cells, each row's term of its sum."""
-        names = "accuracy", "nll", "brier"
-        return {name: (getattr(self, name) * self.claims.weight).sum(1) for name in names}
+        cells = {"accuracy": self.prediction == self.label, "nll": self.nll, "brier": self.brier}
+        return {name: (values * self.claims.weight).sum(1) for name, values in cells.items()}
 
 
 def score(batch: Batch, chunk: Chunk) -> tuple[Scored, Claims]:
     """The scored rows, and the claims for each class that it is the label."""
     # Everything ends on the CPU, and MPS has no float64.
     scores = chunk.scores.cpu().double()
-    labels = chunk.labels.cpu()[:, None]
-    weights = chunk.weights[:, None] * (labels != UNKNOWN).flatten(1)
-    labels = labels.clamp(min=0)
-    if batch.multilabel:  # each cell is a row of two classes, along axis 1
-        scores = two_columns(scores, batch.probabilities).mT
-    prediction = scores.max(1, keepdim=True).indices
+    labels = chunk.labels.cpu()
+    weights = chunk.weights[:, None]
+    if batch.multilabel:
+        rows = _score_cells(scores, labels, weights, batch.probabilities)
+        return rows, rows.claims
+    labels = labels[:, None]
+    prediction = scores.argmax(1, keepdim=True)
     if batch.probabilities:
         scores = scores.clamp(min=0)  # a mask
         totals = scores.sum(1, keepdim=True)
@@ -67,24 +67,26 @@ def score(batch: Batch, chunk: Chunk) -> tuple[Scored, Claims]:
     else:
         probabilities = scores.softmax(1)
         nll = -scores.log_softmax(1).gather(1, labels)
-    is_label = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, labels, True)
+    is_label = labels == torch.arange(scores.shape[1], device="cpu")
     brier = (probabilities - is_label.double()).square().sum(1, keepdim=True)
-    event = torch.ones_like(labels) if batch.lone_scores else prediction
-    claims = Claims(
-        probabilities.gather(1, event).flatten(1), (labels == event).flatten(1), weights
-    )
-    fields = (
-        nll,
-        brier,
-        prediction == labels,
-        probabilities.gather(1, prediction),
-        prediction,
-        labels,
-    )
-    cells = (field.flatten(1) for field in fields)
-    if batch.multilabel:
-        return Scored(claims, *cells), claims
-    return Scored(claims, *cells), Claims(probabilities, is_label, weights.expand_as(scores))
+    event = torch.ones_like(labels) if batch.binary else prediction
+    claims = Claims(probabilities.gather(1, event), labels == event, weights)
+    classes = Claims(probabilities, is_label, weights.expand_as(scores))
+    return Scored(claims, nll, brier, prediction, labels, probabilities.amax(1)), classes
+
+
+def _score_cells(scores: Tensor, labels: Tensor, weights: Tensor, probabilities: bool) -> Scored:
+    """As two columns for each cell would be scored, in half the time."""
+    positive = labels == 1
+    if probabilities:
+        claimed = scores
+        nll = -scores.where(positive, 1 - scores).log()
+    else:
+        claimed = scores.sigmoid()
+        nll = -functional.logsigmoid(scores.where(positive, -scores))
+    claims = Claims(claimed, positive, weights * (labels != UNKNOWN))
+    brier = 2 * (claimed - positive.double()).square()
+    return Scored(claims, nll, brier, scores > (0.5 if probabilities else 0), labels, claimed)
 
 
 def score_all(batch: Batch) -> Scored:

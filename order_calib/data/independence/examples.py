@@ -60,7 +60,7 @@ _NONE = _Effect(1.0, 1.0, "")
 
 def find_examples(traits: Traits, grouped_by: str | None) -> Examples:
     """The rows must stand in the order that they came in. See `Batch.grouped_by`."""
-    traits = traits._replace(weight=traits.weight / traits.weight.max())
+    traits = traits.ranked()
     weights = traits.weight
     rows = torch.arange(len(weights), device="cpu")
     surprises = traits.surprises(traits.prediction)

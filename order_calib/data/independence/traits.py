@@ -38,13 +38,14 @@ class Traits(NamedTuple):
         found = (t.to("cpu", copy=True) for t in (confidence, prediction[:, 0], label))
         return cls._make([*found, chunk.weights.clone(), batch.groups_of(chunk.numbers)])
 
+    def ranked(self) -> "Traits":
+        """As the methods below need them: confidences as ranks, and weights of at most 1."""
+        weight = self.weight / self.weight.max()
+        return self._replace(confidence=dense_ranks(self.confidence), weight=weight)
+
     def equal_rows(self) -> Tensor:
         """A number for each row, which equal rows share."""
-        return dense_ranks(self._keys(self.prediction))
-
-    def _keys(self, kinds: Tensor) -> Tensor:
-        """Numbers that sort the rows by kind, and then by confidence."""
-        return kinds * len(kinds) + dense_ranks(self.confidence)
+        return dense_ranks(self.prediction * len(self.label) + self.confidence)
 
     def surprises(self, kinds: Tensor) -> Tensor:
         """Whether each row erred, less how often rows of its confidence and its kind do."""
@@ -57,7 +58,8 @@ class Traits(NamedTuple):
     def _cells(self, kinds: Tensor) -> Tensor:
         """Cuts each kind's rows by confidence. More rows make cells both larger and narrower."""
         count = len(kinds)
-        keys, which, sizes = self._keys(kinds).unique(return_inverse=True, return_counts=True)
+        keys = kinds * count + self.confidence
+        keys, which, sizes = keys.unique(return_inverse=True, return_counts=True)
         kind = keys // count
         before = sizes.cumsum(0) - sizes
         places = (before - before[torch.searchsorted(kind, kind)]) // math.ceil(_CELL * count**0.5)
