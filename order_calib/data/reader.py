@@ -1,6 +1,7 @@
 """The one reader: from scores and labels, as people bring them, to checked rows."""
 
 import copy
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -37,6 +38,13 @@ class Chunk(NamedTuple):
     numbers: Tensor  # each row's place in the batch, counting those that were left out
 
 
+class _Fault(NamedTuple):
+    rows: Tensor  # whether each has it. The other fields are those of InputError
+    text: str
+    advice: str = ""
+    option: str | None = None
+
+
 def has_one_score(scores: Tensor, dim: int) -> bool:
     """Whether each row is a single score for class 1."""
     return scores.ndim == 1 or scores.shape[checks.check_rows("logits", scores, dim)] == 1
@@ -68,7 +76,7 @@ class Batch:
     ) -> None:
         self.description = description
         self.probabilities = bool(description.probabilities)
-        self.multilabel = bool(description.multilabel)
+        self.multilabel = description.multilabel
         self._read_scores(scores, labels)
         self._read_labels(labels)
         self._chosen: Tensor | None = None
@@ -81,10 +89,11 @@ class Batch:
             self.grouped_by = "groups"
 
     def _read_scores(self, scores: Any, labels: Any) -> None:
-        dim = self.description.dim
+        dim, class_names = self.description.dim, self.description.class_names
+        width = 0 if class_names is None else len(class_names)
         # Such a list is multi-label even if nobody said so, and the labels' error will tell them.
         by_label = arrays.is_list_by_label(scores) and np.shape(labels)[1:] == (len(scores),)
-        given = arrays.plain("logits", arrays.as_scores(scores, self.multilabel or by_label))
+        given = arrays.plain("logits", arrays.as_scores(scores, self.multilabel or by_label, width))
         checks.check_floats("logits", given)
         self.binary = has_one_score(given, dim) and not self.multilabel
         self.lone_scores = self.binary or self.multilabel
@@ -92,7 +101,7 @@ class Batch:
         self.scores = given[:, None] if given.ndim == 1 else given.movedim(dim, -1)
         self.shape = self.scores.shape[:-1]
         self.num_classes = 2 if self.binary else self.scores.shape[-1]
-        texts = names.checked_names(self.description.class_names, self.num_classes)
+        texts = names.checked_names(class_names, self.num_classes)
         names.check_columns(scores, texts)
 
     def _read_labels(self, labels: Any) -> None:
@@ -110,7 +119,8 @@ class Batch:
         else:
             raise InputError(
                 "Multi-label rows need a 0 or 1 for each score: logits is "
-                f"{self._given_shape} and labels is {tuple(labels.shape)}."
+                f"{self._given_shape} and labels is {tuple(labels.shape)}. If they are images of "
+                "two sizes, resize the logits."
             )
 
     def _one_a_row(self, name: str, value: Tensor) -> Tensor:
@@ -129,7 +139,8 @@ class Batch:
             )
             raise InputError(fault, advice, option="multilabel")
         less_one_axis = (given[:axis] + given[axis + 1 :] for axis in range(len(given)))
-        if len(given) > 3 and sizes not in map(_without_ones, less_one_axis):
+        fits_another_dim = sizes in map(_without_ones, less_one_axis)
+        if name == "labels" and len(given) > 3 and not fits_another_dim:
             raise InputError(
                 f"{fault} Resize the logits to the labels' height and width, as with "
                 "torch.nn.functional.interpolate."
@@ -180,18 +191,12 @@ class Batch:
             if kept.any():
                 yield self._checked(*(t[kept] for t in (labels, known, weights, numbers)))
 
-    def judged_chunks(self) -> Iterator[Chunk]:
-        """For a batch that is the whole input. After the last chunk, it judges them together."""
-        found = Resemblance()
-        for chunk in self.chunks():
-            found = found.plus(self.resemblance(chunk))
-            yield chunk
-        found.check(self.description.probabilities)
-
     def judged(self) -> "Batch":
-        """This batch, once a pass over `judged_chunks` has found nothing to refuse."""
-        for _ in self.judged_chunks():
-            pass
+        """For a batch that is the whole input: checks each row, and then all of them together."""
+        found = functools.reduce(
+            Resemblance.plus, map(self.resemblance, self.chunks()), Resemblance()
+        )
+        found.check(self.description.probabilities)
         return self
 
     def _rows(self, numbers: Tensor) -> Tensor:
@@ -213,30 +218,32 @@ class Batch:
         top = scores.amax(1).cpu()
         wrong = known & (labels != labels.round().clamp(0, highest))
         first_wrong = labels.take(wrong.byte().argmax())
-        # For each fault, with its advice and its option: the rows that have it.
-        faults = {
-            ("holds NaN or +inf.", "", None): ~(top < math.inf),
-            ("holds only -inf.", "", None): (top == -math.inf) & (not self.multilabel),
-            (
+        faults = [
+            _Fault(~(top < math.inf), "holds NaN or +inf."),
+            _Fault((top == -math.inf) & (not self.multilabel), "holds only -inf."),
+            _Fault(
+                wrong.view(len(labels), -1).any(1),
                 f"has the label {first_wrong:g}, and labels are whole numbers from 0 to {highest}.",
-                "To leave out the rows that have it, pass it as ignore_index.",
+                names.LABEL_ADVICE,
                 "ignore_index",
-            ): wrong.view(len(labels), -1).any(1),
-            ("has a sample weight that is negative or not finite.", "", None): ~(
-                (weights > 0) & weights.isfinite()
             ),
-        }
+            _Fault(
+                (weights < 0) | ~weights.isfinite(),
+                "has a sample weight that is negative or not finite.",
+            ),
+        ]
         if self.probabilities:
             rule = "" if self.lone_scores else ", and sum to 1 or less but not to 0"
-            fault = f"is not a probability distribution: entries must be from 0 to 1{rule}."
+            text = f"is not a probability distribution: entries must be from 0 to 1{rule}."
             advice = "For logits, leave out probabilities=True."
-            faults[fault, advice, "probabilities"] = ~self.could_be_probabilities(scores).cpu()
+            rows = ~self.could_be_probabilities(scores).cpu()
+            faults.append(_Fault(rows, text, advice, "probabilities"))
             scores = scores.clamp(0, 1).masked_fill(scores <= MASK_LEVEL, -math.inf)
-        found = torch.stack(list(faults.values()), 1).nonzero()
+        found = torch.stack([fault.rows for fault in faults], 1).nonzero()
         if len(found):
             row, kind = found[0].tolist()
-            fault, advice, option = list(faults)[kind]
-            raise InputError(fault, advice, row=int(numbers[row]), option=option)
+            _, text, advice, option = faults[kind]
+            raise InputError(text, advice, row=int(numbers[row]), option=option)
         classes = torch.where(known, labels, UNKNOWN).long().to(scores.device)
         return Chunk(scores, classes, weights, numbers)
 
