@@ -2,8 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from order_calib.nn.layers import MAX_WIDTH, Hidden, bare_layers, hidden_widths, mlp
-from order_calib.ops.integrand import Fusable, Network
-from order_calib.ops.layers import padded
+from order_calib.ops.integrand import Fusable
 from order_calib.reference.network import positive
 from order_calib.runtime import checks, torch_private
 
@@ -54,12 +53,9 @@ class Integrand(Fusable):
                 f"context_features, and context is {received}."
             )
 
-    def bare_network(self, like: Tensor, context: Tensor | None) -> Network | None:
+    def bare_layers(self, like: Tensor, context: Tensor | None) -> list[Tensor] | None:
         if not torch_private.are_untouched([self], [Integrand]):
             return None
         self.check_context(context)
         widths = 1 + self.context_features, *self.hidden, 1
-        layers = bare_layers(self.net, widths, like, _ACTIVATIONS[self.activation])
-        if layers is None:
-            return None
-        return Network(padded(layers), list(self.hidden), self.activation == "tanh")
+        return bare_layers(self.net, widths, like, _ACTIVATIONS[self.activation])

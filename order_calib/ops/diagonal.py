@@ -12,7 +12,7 @@ from order_calib.reference import quadrature
 from order_calib.reference import table as reference
 from order_calib.reference.table import PANEL_STEPS, Panels
 from order_calib.runtime import checks
-from order_calib.runtime.dispatch import dispatch_supported, register
+from order_calib.runtime.dispatch import register
 from order_calib.runtime.op import (
     Draw,
     Gradients,
@@ -31,12 +31,8 @@ def diagonal(x: Tensor, integrand: quadrature.Function, dim: int, panels: Panels
 
     It returns the results and the table. Only the results may be differentiated.
     """
-    network = integrands.bare_network(integrand, x, None)
-    if network is not None:
-        inputs = x, *network.layers
-        options = dim, *panels, network.hidden, network.tanh
-        if DIAGONAL.supports(inputs, options):
-            return dispatch_supported(DIAGONAL, inputs, options)
+    if fused := integrands.dispatch_fused(DIAGONAL, integrand, None, (x,), (dim, *panels)):
+        return fused
     table = reference.build_table(functools.partial(integrate, integrand), x, panels)
     return lookup(x, table, dim, panels.first_knot, panels.exponent), table
 

@@ -6,8 +6,8 @@ kernels as a shift of the first layer's bias, from a product that PyTorch takes.
 
 import abc
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,11 @@ from torch import Tensor
 from order_calib.ops import layers
 from order_calib.reference.network import shift_of
 from order_calib.runtime.backends import ask
+from order_calib.runtime.dispatch import dispatch_if_supported
 from order_calib.runtime.op import (
     Draw,
     Gradients,
+    Op,
     Options,
     Runner,
     Tensors,
@@ -31,28 +33,32 @@ OPTION_SCHEMA = "int[] hidden, bool tanh"
 _SAMPLE_HIDDEN = [(10, 10), (8,), (64, 20), (50, 50), (100, 100), (30, 30, 30)]
 
 
-class Network(NamedTuple):
-    layers: Tensors
-    hidden: list[int]
-    tanh: bool
-
-
 class Fusable(torch.nn.Module, abc.ABC):
     """An integrand that may be able to run in the kernels."""
 
+    hidden: tuple[int, ...]
+    activation: str
+
     @abc.abstractmethod
-    def bare_network(self, like: Tensor, context: Tensor | None) -> Network | None:
-        """This network in the type of `like`, or None if it has to be called."""
+    def bare_layers(self, like: Tensor, context: Tensor | None) -> Tensors | None:
+        """Its weights and biases in the type of `like`, or None if it has to be called."""
 
 
-def bare_network(integrand: Any, like: Tensor, context: Tensor | None) -> Network | None:
-    return integrand.bare_network(like, context) if isinstance(integrand, Fusable) else None
+def dispatch_fused(
+    op: Op, integrand: Any, context: Tensor | None, inputs: Tensors, options: Options
+) -> Tensors:
+    """Runs `op` with the integrand's layers and options after its own, or else gives no results."""
+    network = isinstance(integrand, Fusable) and integrand.bare_layers(inputs[0], context)
+    if not network:
+        return ()
+    options = *options, list(integrand.hidden), integrand.activation == "tanh"
+    return dispatch_if_supported(op, (*inputs, *layers.padded(network)), options)
 
 
 def has_kernel(x: Tensor, options: Options, question: str = "takes_network") -> bool:
     *_, hidden, tanh = options
     return layers.may_fuse(hidden) and bool(
-        ask(x.device, question, hidden=tuple(hidden), tanh=tanh)
+        ask(x.device, question, hidden=tuple(hidden), tanh=tanh, in_double=x.dtype == torch.float64)
     )
 
 
@@ -87,41 +93,41 @@ def launch(
     )
 
 
-class NetworkGradients:
-    """The gradients for a context and for the layers, around a kernel's backward pass."""
+def launch_backward(
+    launch: Callable[..., None],
+    grad: Tensor,
+    context: Tensor | None,
+    network: Tensors,
+    wanted: Wanted,
+    shape: Sequence[int],
+) -> Gradients:
+    """Runs a backward pass, and returns the gradients for the context and for the layers.
 
-    def __init__(
-        self, context: Tensor | None, network: Tensors, wanted: Wanted, shape: Sequence[int]
-    ) -> None:
-        """`wanted` ends with the entries of those two. `shape` is that of the elements."""
-        self.context, self.first_weight = context, network[0]
-        self.wants_context, *wants_layers = wanted[-1 - len(network) :]
-        self.for_layers = fresh_gradients(network, wants_layers)
-        self.for_shift = None
-        if context is not None and (self.wants_context or wants_layers[0]):
-            self.for_shift = context.new_empty((*shape, self.first_weight.shape[0]))
-        self.fields = {
-            "grad_layers": self.for_layers,
-            "sums_parameters": any(wants_layers),
-            "grad_shift": self.for_shift,
-        }
-
-    def finish(self) -> Gradients:
-        """Takes the shift's gradient on to the context, and to the first weight's other columns."""
-        context, for_context = self.context, None
-        if context is not None and self.for_shift is not None:
-            by_row = summed_to(self.for_shift, context).reshape(-1, self.first_weight.shape[0])
-            # Autocast leaves a product with `out` alone.
-            if self.wants_context:
-                for_context = fresh(context)
-                torch.mm(
-                    by_row, self.first_weight[:, 1:], out=for_context.view(-1, context.shape[-1])
-                )
-            if self.for_layers[0] is not None:
-                torch.mm(
-                    by_row.T, context.reshape(-1, context.shape[-1]), out=self.for_layers[0][:, 1:]
-                )
-        return for_context, *self.for_layers
+    `wanted` ends with their entries. `shape` is that of the elements.
+    """
+    wants_context, *wants_layers = wanted[-1 - len(network) :]
+    for_layers = fresh_gradients(network, wants_layers)
+    for_context = for_shift = None
+    first_weight, for_first_weight = network[0], for_layers[0]
+    if context is not None and (wants_context or wants_layers[0]):
+        for_shift = context.new_empty((*shape, len(first_weight)))
+    launch(
+        grad=grad.contiguous(),
+        grad_layers=for_layers,
+        sums_parameters=any(wants_layers),
+        grad_shift=for_shift,
+    )
+    if context is not None and for_shift is not None:
+        by_row = summed_to(for_shift, context).reshape(-1, len(first_weight))
+        contexts = context.reshape(-1, context.shape[-1])
+        # Autocast leaves a product with `out` alone.
+        if wants_context:
+            for_context = torch.mm(by_row, first_weight[:, 1:], out=fresh(contexts)).view(
+                context.shape
+            )
+        if for_first_weight is not None:
+            torch.mm(by_row.T, contexts, out=for_first_weight[:, 1:])
+    return for_context, *for_layers
 
 
 def summed_to(grad: Tensor, like: Tensor) -> Tensor:
@@ -130,6 +136,6 @@ def summed_to(grad: Tensor, like: Tensor) -> Tensor:
     return grad if grad.shape == shape else grad.sum_to_size(shape)
 
 
-def sample_networks(draw: Draw, context_features: int) -> Iterator[Network]:
+def sample_networks(draw: Draw, context_features: int) -> Iterator[tuple[Tensors, list[int], bool]]:
     for hidden, tanh in itertools.product(_SAMPLE_HIDDEN, (False, True)):
-        yield Network(layers.sample(draw, 1 + context_features, *hidden, 1), list(hidden), tanh)
+        yield layers.sample(draw, 1 + context_features, *hidden, 1), list(hidden), tanh

@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from order_calib.ops import layers
 from order_calib.reference import network as networks
 from order_calib.reference import quadrature
 from order_calib.runtime import checks
-from order_calib.runtime.dispatch import dispatch_supported, register
+from order_calib.runtime.dispatch import register
 from order_calib.runtime.op import (
     Draw,
     Gradients,
@@ -49,12 +50,9 @@ def integrate(
     tensor([0., 1.])
     """
     upper, lower, context = checks.prepare_limits(upper, lower, context, steps)
-    network = integrands.bare_network(integrand, upper, context)
-    if network is not None:
-        inputs = upper, lower, context, *network.layers
-        options = steps, network.hidden, network.tanh
-        if INTEGRATE.supports(inputs, options):
-            return dispatch_supported(INTEGRATE, inputs, options)[0]
+    inputs = upper, lower, context
+    if fused := integrands.dispatch_fused(INTEGRATE, integrand, context, inputs, (steps,)):
+        return fused[0]
     return reference.integrate(integrand, upper, lower, context=context, steps=steps)
 
 
@@ -78,10 +76,12 @@ class Integrate(Op):
         self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
         upper, lower, context, *network, _ = saved
-        limits = {"grad_upper": fresh(upper), "grad_lower": fresh(lower)}
-        inward = integrands.NetworkGradients(context, network, wanted, upper.shape)
-        _launch(backend, saved, options, grad=grad.contiguous(), **limits, **inward.fields)
-        return *limits.values(), *inward.finish()
+        for_upper, for_lower = fresh(upper), fresh(lower)
+        launch = functools.partial(
+            _launch, backend, saved, options, grad_upper=for_upper, grad_lower=for_lower
+        )
+        inward = integrands.launch_backward(launch, grad, context, network, wanted, upper.shape)
+        return for_upper, for_lower, *inward
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
         upper, lower, context, *network = inputs

@@ -1,5 +1,6 @@
 """The op under `oc.nn.Monotonic`. csrc/core/monotonic.h describes its tensors."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from order_calib.reference import monotonic as reference
 from order_calib.reference import network as networks
 from order_calib.reference import panels, quadrature
 from order_calib.runtime.backends import ask
-from order_calib.runtime.dispatch import dispatch_supported, register
+from order_calib.runtime.dispatch import register
 from order_calib.runtime.op import (
     Draw,
     Gradients,
@@ -36,12 +37,9 @@ def monotonic(
 ) -> Tensor:
     """The twin of `reference.monotonic.monotonic`, for arguments that have been checked."""
     rows = None if context is None else equal_rows(context).expand(x.shape)
-    network = integrands.bare_network(integrand, x, context)
-    if network is not None:
-        inputs = x, affine, floor, rows, context, *network.layers
-        options = result, steps, network.hidden, network.tanh
-        if MONOTONIC.supports(inputs, options):
-            return dispatch_supported(MONOTONIC, inputs, options)[0]
+    inputs = x, affine, floor, rows, context
+    if fused := integrands.dispatch_fused(MONOTONIC, integrand, context, inputs, (result, steps)):
+        return fused[0]
     return reference.monotonic(integrand, result, steps, x, affine, floor, context, rows)
 
 
@@ -71,12 +69,13 @@ class Monotonic(Op):
         x, affine, _, _, context, *network, _, _ = saved
         for_x = fresh(x)
         for_affine = x.new_empty((*x.shape, 2)) if wanted[1] else None
-        inward = integrands.NetworkGradients(context, network, wanted, x.shape)
-        own = {"grad": grad.contiguous(), "grad_x": for_x, "grad_affine": for_affine}
-        _launch(backend, saved, options, **own, **inward.fields)
+        launch = functools.partial(
+            _launch, backend, saved, options, grad_x=for_x, grad_affine=for_affine
+        )
+        inward = integrands.launch_backward(launch, grad, context, network, wanted, x.shape)
         if for_affine is not None:
             for_affine = integrands.summed_to(for_affine, affine)
-        return for_x, for_affine, None, None, *inward.finish()
+        return for_x, for_affine, None, None, *inward
 
     def reference(self, inputs: Tensors, options: Options) -> Tensors:
         x, affine, floor, rows, context, *network = inputs

@@ -1,29 +1,20 @@
 import operator
-from typing import Any
-
-from torch import Tensor
 
 from order_calib.ops import layers, rows
 from order_calib.reference import modules
 from order_calib.runtime import torch_private
 from order_calib.runtime.backends import ask
-from order_calib.runtime.dispatch import dispatch_supported, register
+from order_calib.runtime.dispatch import register
 from order_calib.runtime.op import Draw, Op, Options, Runner, Samples, Tensors, Wanted, fresh
 
 
-def serve_networks(x: Tensor, weights: Tensor, *options: Any) -> Tensor | None:
-    """Runs `maps.Ensemble` on whole rows with classes last. `ServeNetworks` names the options.
-
-    `weights` holds the log-slope and the centre, and then each member's layers in turn. The result
-    is None if the backend has no kernel for this call.
-    """
-    inputs = x, weights
-    if not SERVE_NETWORKS.supports(inputs, options):
-        return None
-    return dispatch_supported(SERVE_NETWORKS, inputs, options)[0]
-
-
 class ServeNetworks(Op):
+    """`maps.Ensemble` on whole rows with classes last.
+
+    `weights` holds the log-slope and the centre, and then each member's layers in turn. Only the
+    CPU has this kernel, where it takes under half the time of one batch of products.
+    """
+
     name = "serve_networks"
     input_schema = "Tensor x, Tensor weights"
     option_schema = "int[] hidden, int members, bool sees_sorted, float spread, float share"

@@ -21,13 +21,13 @@ _REGISTERED, _REFERENCE = "registered", "reference"
 
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
     """Runs `op` in the fastest way that is right for these tensors and this context."""
+    return dispatch_if_supported(op, inputs, options) or op.reference(inputs, options)
+
+
+def dispatch_if_supported(op: Op, inputs: Tensors, options: Options) -> Tensors:
+    """Gives no results if the backend has no kernel, to a caller that has a better way then."""
     if not op.supports(inputs, options):
-        return op.reference(inputs, options)
-    return dispatch_supported(op, inputs, options)
-
-
-def dispatch_supported(op: Op, inputs: Tensors, options: Options) -> Tensors:
-    """The same for a caller that has asked `op.supports` itself, to fall back in its own way."""
+        return ()
     route = route_of(inputs)
     if isinstance(route, str):
         if route == _REFERENCE:
