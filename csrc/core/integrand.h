@@ -15,6 +15,7 @@ struct NetworkArgs {
   int64_t count;
   int hidden[3];  // widths, and 0 after the last
   bool tanh;
+  bool in_double;  // only in a question, which has no layers to tell by
   // Each weight and then its bias, as PyTorch holds them. A gradient that is not wanted is absent.
   // The first weight has this many columns more, for a context. Kernels see those through `shift`,
   // and leave their gradient alone.
@@ -35,9 +36,9 @@ struct NetworkArgs {
   OC_INLINE bool goes_inward() const { return sums_parameters || grad_shift.data; }
 };
 
-#define OC_NETWORK_FIELDS(...)                                                                  \
-  OC_FIELDS(count, hidden, tanh, context_features, layers, grad_layers, sums_parameters, shift, \
-            grad, grad_shift, __VA_ARGS__)
+#define OC_NETWORK_FIELDS(...)                                                     \
+  OC_FIELDS(count, hidden, tanh, in_double, context_features, layers, grad_layers, \
+            sums_parameters, shift, grad, grad_shift, __VA_ARGS__)
 
 // Integrates the network between pairs of limits, each with its own row of `shift`. `rule` holds a
 // node in [0, 1] and its weight for each of `nodes` nodes, from the lower limit to the upper one.

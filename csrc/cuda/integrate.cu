@@ -83,7 +83,13 @@ struct Passes {
 };
 
 size_t takes_network(const IntegralArgs& args) {
-  return !args.third_width() && args.widest() <= (args.tanh ? kMaxHiddenWidth : kMaxSweptWidth);
+  if (args.third_width()) return false;
+  if (!args.tanh) return args.widest() <= kMaxSweptWidth;
+  if (!args.second_width()) return args.widest() <= kMaxHiddenWidth;
+  if (args.in_double) return args.widest() <= kMaxDoubleTanhWidth;
+  const bool is_mostly_padding =
+      args.first_width() > Eights::kMaxWidth && args.second_width() < kLeastPaddedTanhWidth;
+  return args.widest() <= kMaxHiddenWidth && !is_mostly_padding;
 }
 
 }  // namespace

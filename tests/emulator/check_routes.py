@@ -13,6 +13,10 @@ from tools.cost.workloads.modules import module
 WIDTHS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 17, 49, 65, 112, 113]
 DEPTHS = [1, 2, 3]
 ROWS = 256
+# One layer, two even ones and two uneven ones, on both sides of each limit.
+INTEGRANDS = [(1,), (8,), (64,), (128,)]
+INTEGRANDS += [(width, width) for width in (1, 10, 28, 29, 32, 33, 64, 128)]
+INTEGRANDS += [(32, 1), (33, 1), (56, 1), (57, 1), (57, 16), (64, 16), (2, 64)]
 
 
 def is_fused(emulator, width, hidden, dtype=torch.float32):
@@ -59,11 +63,22 @@ def test_the_usual_module_is_fused_up_to_its_limits(emulator):
     assert not is_fused(emulator, 10, (50, 50), torch.float64)
 
 
-@pytest.mark.parametrize(("activation", "widest"), [("relu", 128), ("tanh", 64)])
-def test_a_fused_integrand_is_ahead_of_the_reference(emulator, activation, widest):
-    sizes = [(1,), (8,), (1, 1), (10, 10), (28, 28), (29, 29), (56, 2), (64, 2), (2, 64)]
-    sizes += [(widest,), (widest, widest)]
-    counted = {each: counting.count(emulator, integration(each, 0, activation)) for each in sizes}
+def integrand_is_fused(emulator, hidden, activation, dtype):
+    integrand = oc.nn.Integrand(hidden, activation=activation).to(dtype)
+    with backends.use(emulator.backend):
+        out = oc.integrate(integrand, torch.ones(1, dtype=dtype))
+    return "Integrate" in out.grad_fn.name()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_a_fused_integrand_is_ahead_of_the_reference(emulator, activation, dtype):
+    counted = {
+        hidden: counting.count(emulator, integration(hidden, 0, activation, dtype))
+        for hidden in INTEGRANDS
+        if integrand_is_fused(emulator, hidden, activation, dtype)
+    }
+    assert (32, 32) in counted
     kernels = counting.assemble(counted.values())
     for hidden, each in counted.items():
-        assert each.estimate(kernels) < model.quadrature_estimate(hidden), hidden
+        assert each.estimate(kernels) < model.quadrature_estimate(hidden, dtype.itemsize), hidden

@@ -36,7 +36,8 @@ BUSY_WARPS = 30
 # What cuBLAS reaches in float32 on a network's narrow matrices, at under half of the card's peak.
 CUBLAS_FLOPS_A_SECOND = 30e12
 # What the reference's `integrate` took beside its layers, for hidden widths of 10, 50 and 64 alike.
-QUADRATURE_MILLISECONDS = 23
+# That was 23 ms in float32, spent on moving memory.
+QUADRATURE_MILLISECONDS_A_BYTE = 23 / 4
 
 # An SM's limits, and the units in which it hands out registers and shared memory.
 MAX_WARPS, MAX_BLOCKS, REGISTERS, SHARED_BYTES = 64, 32, 65536, 228 * 1024
@@ -86,7 +87,7 @@ def estimate(launch: Launch, kernel: sass.Kernel, elements: int) -> float:
     return math.hypot(computing, moving) * launch["blocks"] / launch["blocks_run"]
 
 
-def perceptron_estimate(widths: Sequence[int]) -> float:
+def perceptron_estimate(widths: Sequence[int], itemsize: int = 4) -> float:
     """PyTorch's time for both passes of a ReLU perceptron, on rows of `widths[0]` elements."""
     layers = list(itertools.pairwise(widths))
     flops = 3 * sum(2 * inputs * outputs for inputs, outputs in layers)
@@ -94,15 +95,16 @@ def perceptron_estimate(widths: Sequence[int]) -> float:
     # three backward.
     values = sum(3 * (inputs + outputs) + outputs for inputs, outputs in layers)
     values += 5 * sum(widths[1:-1])
-    seconds = flops / CUBLAS_FLOPS_A_SECOND + 4 * values / BYTES_A_SECOND
+    seconds = flops / CUBLAS_FLOPS_A_SECOND + itemsize * values / BYTES_A_SECOND
     return seconds * ELEMENTS / widths[0] * 1e3
 
 
-def quadrature_estimate(hidden: Sequence[int]) -> float:
+def quadrature_estimate(hidden: Sequence[int], itemsize: int = 4) -> float:
     """The same for each node of the reference's `integrate`, with one feature of context."""
     inputs = 2
     # It takes a layer's three products, and the first of them again.
-    return inputs * perceptron_estimate((inputs, *hidden, 1)) * 4 / 3 + QUADRATURE_MILLISECONDS
+    layers = inputs * perceptron_estimate((inputs, *hidden, 1), itemsize) * 4 / 3
+    return layers + QUADRATURE_MILLISECONDS_A_BYTE * itemsize
 
 
 def resident_warps(launch: Launch, kernel: sass.Kernel) -> float:
