@@ -74,7 +74,7 @@ def _spellings(cells: pa.Array) -> Iterator[pa.Array]:
     yield spelled(cells)  # 1.0, 0.00001 and True
     yield cells.cast(TEXT)  # 1, 0.00001 and true
     yield pc.utf8_upper(cells.cast(TEXT))  # TRUE
-    yield pa.array(np.asarray(cells).astype(str), TEXT)  # 1.0 and 1e-05
+    yield pa.array(np.asarray(cells).astype(str))  # 1.0 and 1e-05
 
 
 def as_array(column: Column) -> np.ndarray:
