@@ -180,7 +180,13 @@ def test_thresholds_travel_with_their_calibrator(path):
         assert found[:4] == [0.1 + 0.2, torch.inf, 0.5, 0.25]
         assert {type(value) for value in found[:4]} == {float}
         assert [tensor.tolist() for tensor in found[4:]] == [by_class] * 3
+
+
+def test_what_version_4_added_opens():
     assert oc.load(FIXTURES / "v3" / "auto.safetensors").thresholds == {}
+    found = oc.load(FIXTURES / "v4" / "thresholds.safetensors").thresholds
+    assert (found["answer"], found["list"].tolist()) == (0.75, [0.1, 0.2, torch.inf])
+    assert oc.load(FIXTURES / "v4" / "column.safetensors").score_column == "svm"
 
 
 @pytest.mark.parametrize(
