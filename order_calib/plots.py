@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 # Log-odds axes leave out this share of rows at each end.
 _OUTERMOST = 0.001
 # How near to 0 and 1 they can come: with many rows, and with few.
-_NEAREST, _NEAREST_WITH_FEW = 1e-6, 0.01
+_NEAREST = 1e-6
+_NEAREST_WITH_FEW = 0.01
 # They go on for so many units of log-odds past the rows.
 _PADDING = 0.5
 _MOST_TICKS = {"x": 7, "y": 13}
@@ -150,7 +151,8 @@ def reliability(
         else:
             panels[i].set_title(title, fontsize="medium")
         if below:
-            left, widths = edges[diagram.place].numpy(), edges.diff()[diagram.place].numpy()
+            left = edges[diagram.place].numpy()
+            widths = edges.diff()[diagram.place].numpy()
             style = {"align": "edge", "color": "grey", "edgecolor": "white", "log": True}
             below[i].bar(left, diagram.weight.numpy(), widths, **style)
             scale.set_on(below[i], "x")

@@ -125,13 +125,15 @@ def for_error(
         # As counts of independent rows, each rounded against the promise.
         right = ((answered - wrong) / effect).floor().long()
         wrong = (wrong / effect).ceil().long()
-        if len(rows.label) < fewest * effect:
-            cause = f"That takes {fewest} right answers at the least. Bring more rows"
-        elif (last := _last_passed(right + wrong, wrong, error, 1 - confidence)) is None:
+        last = None
+        cause = f"That takes {fewest} right answers at the least. Bring more rows"
+        if len(rows.label) >= fewest * effect:
+            last = _last_passed(right + wrong, wrong, error, 1 - confidence)
             cause = "Even the most confident of them are wrong too often. Use a better classifier"
-        else:
+        if last is not None:
             # Midway to the next level, and far enough above it that no server lets that pass.
-            under = levels[last + 1] if last + 1 < len(levels) else _lowered(_lowered(levels[last]))
+            # Past the last level, the midpoint leaves the server's margin.
+            under = torch.cat([levels, _lowered(_lowered(levels[-1:]))])[last + 1]
             threshold = float(max((levels[last] + under) / 2, under + _serving_error(under)))
             counted = rows.confidence.float() >= levels[last]
             return _Found(threshold, counted=counted, failed=rows.prediction != rows.label)
@@ -154,9 +156,12 @@ def _thresholds(batch: Batch, search: Callable[[Scored, float], _Found], by: str
     parts: Any = [slice(None)]
     if by:
         parts = rows_by_number(getattr(rows, by)[:, 0], batch.num_classes)
-    thresholds, troubles = [], []
+    thresholds = []
+    troubles = []
     for number, part in enumerate(parts):
-        own, effect, measured = selected(rows, part), 0.0, examples.shared
+        own = selected(rows, part)
+        effect = 0.0
+        measured = examples.shared
         # Rows may err together more at one threshold than at another, so each is measured anew.
         while measured > effect:
             effect = measured
@@ -217,7 +222,8 @@ def _last_passed(answered: Tensor, wrong: Tensor, error: float, risk: float) -> 
         starts.insert(0, starts[0] // 2)
     places = torch.searchsorted(answered, answered.new_tensor(starts)).tolist()
     chances = _chances_of_so_few(answered, wrong, error)
-    level, last = 0.0, None
+    level = 0.0
+    last = None
     for first, end in itertools.pairwise([*places, len(answered)]):
         level += risk / len(starts)
         passed = int((chances[first:end] <= level).cumprod(0).sum())

@@ -30,8 +30,8 @@ def fit_on_even_rows(width=5, rows=5000, **options):
 @pytest.mark.parametrize("shares", [SKEWED, SKEWED[::3] / SKEWED[::3].sum()], ids=len)
 def test_given_or_estimated_proportions_reach_the_truth(shares, options):
     calibrator, (x, labels, truth) = (
-        fit_on_even_rows(len(shares), **options),
-        population(8000, shares),
+        fit_on_even_rows(len(shares), 30_000, **options),
+        population(40_000, shares),
     )
     best = oc.metrics.nll(truth, labels)
     assert oc.metrics.nll(calibrator(x), labels) > 1.3 * best

@@ -178,11 +178,10 @@ def test_the_default_ignores_a_rows_sum_and_a_method_that_sees_it_refuses():
 
 
 def test_exact_zeros_in_rows_that_sum_to_little_are_not_impossible():
-    p = P.masked_fill(P < 0.1, 0)
-    whole, short = (oc.fit(p * total, LABELS, probabilities=True) for total in (1, 1e-4))
-    assert metrics.nll(short(p * 1e-4), LABELS) == pytest.approx(
-        metrics.nll(whole(p), LABELS), rel=0.01
-    )
+    p = (3 * torch.randn(600, 4)).softmax(1).round(decimals=1)
+    short = 1e-4 * p
+    calibrator = oc.fit(short, p.multinomial(1)[:, 0], probabilities=True)
+    assert calibrator.predict_proba(short)[p == 0].median() > 1e-6
 
 
 @every_reader

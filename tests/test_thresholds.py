@@ -140,11 +140,9 @@ def test_groups_with_no_variance_count_as_one_row_each():
         assert for_error(x[:44], x[:44].argmax(2), 0.05) == math.inf
 
 
-def test_alike_pixels_are_covered_on_average():
-    x, labels = calibrated(50_000)
-    p = x.softmax(1)[range(len(x)), labels]
-    met = [(p >= for_coverage(*images(15, 20, 0.0), 0.8)).double().mean() for _ in range(300)]
-    assert 0.78 < torch.stack(met).mean() < 0.86
+def test_the_image_to_be_served_counts_as_a_whole():
+    x, labels = images(14, 20, noise=0.0)
+    assert for_coverage(x, labels, 0.7) == for_coverage(x[:, 0], labels[:, 0], 0.7)
 
 
 def test_the_warning_names_the_cause():

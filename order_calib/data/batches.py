@@ -62,7 +62,8 @@ def batches(
         if output is None:
             logits = huggingface.lined_up(inner, out, logits, labels)
         if shift:
-            logits, labels = logits[..., :-1, :], labels[..., 1:]
+            logits = logits[..., :-1, :]
+            labels = labels[..., 1:]
             mask = keywords.get("attention_mask")
             if mask is not None:
                 labels = labels.masked_fill(mask[..., :-1] * mask[..., 1:] == 0, IGNORED)

@@ -22,7 +22,8 @@ _SPAN_LABELS = ("start_positions", "end_positions")
 # Standard deviations by which one count of right answers must pass another.
 _BEYOND_CHANCE = 4
 # Log-probabilities have a log-sum-exp within this of 0. So many rows are read to see that.
-_NORMALISED, _ROWS_READ = 1e-3, 1000
+_NORMALISED = 1e-3
+_ROWS_READ = 1000
 _thread = threading.local()
 
 
@@ -92,7 +93,8 @@ def widened(logits: Tensor, width: int) -> Tensor:
 
 def from_trainer(output: Any) -> tuple[Any, Any]:
     """The logits and the labels in what `Trainer.predict` returns."""
-    logits, labels = output.predictions, output.label_ids
+    logits = output.predictions
+    labels = output.label_ids
     if isinstance(logits, tuple):
         logits = logits[0]
     way_out = "Fit on order_calib.batches(model, trainer.get_eval_dataloader())."

@@ -89,7 +89,8 @@ class Batch:
             self.grouped_by = "groups"
 
     def _read_scores(self, scores: Any, labels: Any) -> None:
-        dim, class_names = self.description.dim, self.description.class_names
+        dim = self.description.dim
+        class_names = self.description.class_names
         width = 0 if class_names is None else len(class_names)
         # Such a list is multi-label even if nobody said so, and the labels' error will tell them.
         by_label = arrays.is_list_by_label(scores) and np.shape(labels)[1:] == (len(scores),)
@@ -107,7 +108,8 @@ class Batch:
     def _read_labels(self, labels: Any) -> None:
         if labels is ...:
             shape = self._given_shape if self.multilabel else self.shape
-            labels, self._ignored = torch.zeros(shape, dtype=torch.int8, device="cpu"), None
+            labels = torch.zeros(shape, dtype=torch.int8, device="cpu")
+            self._ignored = None
         else:
             labels, self._ignored = names.class_numbers(labels, self.description)
         if labels.is_complex():

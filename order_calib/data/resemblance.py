@@ -53,7 +53,8 @@ def is_distribution(scores: Tensor) -> Tensor:
     fits = excess.abs() <= _SUM_TOLERANCE
     doubtful = non_negative & ~fits
     if doubtful.any():
-        rows, excess = scores[doubtful], excess[doubtful]
+        rows = scores[doubtful]
+        excess = excess[doubtful]
         # Any entry may have lost half a unit, but a zero has gained nothing.
         moved = torch.where(excess > 0, (rows > 0).sum(1), rows.shape[1])
         for decimals in _DECIMALS:
@@ -75,10 +76,12 @@ class Resemblance(NamedTuple):
 
     @classmethod
     def of(cls, scores: Tensor, lone: bool) -> "Resemblance":
-        live, count = scores, scores.numel()
+        live = scores
+        count = scores.numel()
         lowest = float(scores.amin())
         if lowest <= MASK_LEVEL:
-            live, count = masks_as_zeros(scores), int((scores > MASK_LEVEL).sum())
+            live = masks_as_zeros(scores)
+            count = int((scores > MASK_LEVEL).sum())
             lowest = float(live.amin())
         alike = in_range(scores) if lone else is_distribution(live)
         return cls(lone, alike.numel(), int(alike.sum()), count, lowest, float(live.amax()))

@@ -45,7 +45,8 @@ def fit_biases(method: Method, outputs: Tensor, keeps_order: bool) -> tuple[Bias
     for classes that does not keep order has absorbed the bias, of which the report still tells.
     Otherwise the second bias is of no use, and the first stands in for it.
     """
-    view, problem = method.view, method.problem
+    view = method.view
+    problem = method.problem
     of_map = _fit_bias(view.forecast(outputs), problem)
     needs_both = not problem.lone_scores
     if keeps_order:
@@ -86,7 +87,8 @@ def _fit_bias(forecast: Forecast, problem: Problem) -> Bias:
         losses, gradient, *_ = totals(bias)
         return losses.sum() + bias.square().sum(1) / (2 * variance), gradient[:-1] + bias / variance
 
-    misses_left, saving = misses, 0.0
+    misses_left = misses
+    saving = 0.0
     if variance > 0:
         precision = curvature + 1 / variance
         found = minimise(objective, found, precision, _STEPS, _TOLERANCE).parameters

@@ -130,7 +130,8 @@ def fit(
 def _calibrate(sample: Sample) -> tuple[Calibrator, str | None]:
     """The calibrator, and a warning if the rows are not fit to learn from."""
     # The sample, and its folds
-    options, notes = sample.options, sample.notes
+    options = sample.options
+    notes = sample.notes
     summary, doublings = sample.finish()
     num_classes, binary, _ = sample.layout
     counts = multiplicities(kept_ranks(num_classes, options.head), num_classes)

@@ -13,12 +13,14 @@ from order_calib.runtime import checks
 MAX_SORTED = 4096
 MAX_ROWS = 100_000
 # Where whole rows are kept, the default is also no more rows than hold so many scores.
-_WHOLE_SCORES, _MULTILABEL_SCORES = 2**27, 2**24
+_WHOLE_SCORES = 2**27
+_MULTILABEL_SCORES = 2**24
 # It is never fewer than this.
 _FEWEST_ROWS = 500
 _FOLDS = 5
 # The paper takes so many folds from so many classes on.
-_PAPERS_FEWER_FOLDS, _PAPERS_MANY_CLASSES = 3, 1000
+_PAPERS_FEWER_FOLDS = 3
+_PAPERS_MANY_CLASSES = 1000
 
 _KEEP_ORDER = ("auto", "temperature", "diag", "oi", "op")
 _AFFINE = ("vector", "matrix", "dirichlet")

@@ -28,7 +28,8 @@ def everywhere(group: Any, work: Callable[[], Result]) -> list[Result]:
         outcome: Any = work()
     except Exception as error:
         # The error itself may not survive pickling, so a plain one stands in for it.
-        cause, rank = error, distributed.get_rank(group)
+        cause = error
+        rank = distributed.get_rank(group)
         outcome = RuntimeError(f"Rank {rank}: {type(error).__name__}: {error}")
         for kind in (TypeError, ValueError):
             if isinstance(error, kind):

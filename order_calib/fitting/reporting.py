@@ -14,7 +14,8 @@ from order_calib.fitting.shrink import Mixture
 from order_calib.maps.report import Report
 
 # A bias is worth a note if it saves this share of the NLL, and so many times what chance does.
-_WORTH_SAYING, _BEYOND_CHANCE = 0.015, 3
+_WORTH_SAYING = 0.015
+_BEYOND_CHANCE = 3
 _NOT_CONVERGED = (
     "Training ran out of steps, so more of the gain may be left to find. The held-out figures are "
     "those of this result, which is safe to use. Try another seed, or a simpler model: a larger "
@@ -29,7 +30,9 @@ _FEW_EXAMPLES = (
 def write_report(
     method: Method, mixture: Mixture, keeps_order: bool, examples: Examples, notes: list[str]
 ) -> Report:
-    problem, folds, view = method.problem, method.folds, method.view
+    problem = method.problem
+    folds = method.folds
+    view = method.view
     outputs = {
         "raw": view.scaled(1 / problem.slope),
         "temperature": view.scaled(1),

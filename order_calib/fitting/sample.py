@@ -154,7 +154,8 @@ class Sample:
         summary = joined(self._parts)
         self._parts.clear()
         if is_sampled:
-            weights, strata = summary.traits.weight, summary.strata
+            weights = summary.traits.weight
+            strata = summary.strata
             weights *= (self._totals / strata.bincount(weights, len(self._totals)))[strata]
             self.notes.append(
                 f"Fitted on a random sample of {len(weights)} of the {self.rows} rows, which "

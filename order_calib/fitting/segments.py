@@ -19,7 +19,8 @@ from order_calib.reference.rank_slopes import WIDEST_LOG, factors, known_depths
 # So many leading ranks are all knots.
 _EXACT_KNOTS = 12
 # After them come so many knots for each factor of e in the rank, and at least so many in all.
-_KNOT_DENSITY, _FEWEST_LATER_KNOTS = 3.0, 4
+_KNOT_DENSITY = 3.0
+_FEWEST_LATER_KNOTS = 4
 # The losses work in base two: on an AMD EPYC, torch's exp2 is four times as fast as its exp.
 _BITS_A_NAT = math.log2(math.e)
 
@@ -42,7 +43,8 @@ class Segments:
     @classmethod
     def cut(cls, problem: Problem, head: int | None = None) -> "Segments":
         """The last rank of a head is a knot."""
-        summary, width = problem.summary, problem.num_classes
+        summary = problem.summary
+        width = problem.num_classes
         kept = kept_ranks(width, problem.options.head)
         later = max(_FEWEST_LATER_KNOTS, round(_KNOT_DENSITY * math.log(width / _EXACT_KNOTS)))
         wanted = spread_ranks(width, _EXACT_KNOTS, later)
@@ -76,7 +78,8 @@ class Segments:
 
     def in_logs_of(self, unit: Tensor) -> "Segments":
         slopes = self.with_tail(unit)
-        gaps, label_gaps = self.gaps * slopes, self.label_gaps * slopes
+        gaps = self.gaps * slopes
+        label_gaps = self.label_gaps * slopes
         return dataclasses.replace(self, in_logs=True, unit=unit, gaps=gaps, label_gaps=label_gaps)
 
     def without_absent_classes(self) -> "Segments":

@@ -28,7 +28,9 @@ class Mixture(NamedTuple):
 
 
 def fit_and_shrink(method: Method) -> Mixture:
-    options, folds, losses = method.problem.options, method.folds, method.view.losses
+    options = method.problem.options
+    folds = method.folds
+    losses = method.view.losses
     candidates = method.fit() if method.problem.can_learn else ()
     best: dict[str, Candidate] = {}
     for candidate in with_progress(candidates, "Fitting", options.progress):
@@ -63,5 +65,6 @@ def fit_and_shrink(method: Method) -> Mixture:
     final = choice()
     saved = (baseline - losses(outputs)) @ folds.weights
     if options.guard and not (final and saved > _LEAST_NATS):
-        final, outputs = 0, method.start
+        final = 0
+        outputs = method.start
     return Mixture(list(zip(grid[final][1:], best.values(), strict=True)), outputs)

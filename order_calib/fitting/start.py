@@ -14,15 +14,18 @@ from order_calib.fitting.temperature import Scaling, fit_temperature
 from order_calib.reference.curve import LEAST_PROBABILITY
 
 # A bend is tried at depths that lie this factor apart, or further if there would be too many.
-_FACTOR, _MOST_TRIES = 5.0, 12
+_FACTOR = 5.0
+_MOST_TRIES = 12
 # They run from the deepest label up to a small lead: one that this share of the leads is under.
 _SMALL_LEADS = 0.02
 # A bend must save this many nats in all, and this share of the loss.
-_LEAST_NATS, _LEAST_SHARE = 4.0, 0.02
+_LEAST_NATS = 4.0
+_LEAST_SHARE = 0.02
 # Exact zeros are put one of these distances under the deepest other score.
 _ZERO_DISTANCES = (0.5, 1, 2, 4, 8, 16)
 # That score counts as at least this deep. If it is past the second depth, zeros stay as they are.
-_LEAST_REACH, _MOST_REACH = 2.3, 40.0
+_LEAST_REACH = 2.3
+_MOST_REACH = 40.0
 # The choice counts so many more labels on zeros, since none so far does not mean never.
 _LABELS_ON_ZEROS = 0.5
 _ZERO_DEPTH = -math.log(LEAST_PROBABILITY)
@@ -80,7 +83,8 @@ def _with_zeros_near(start: Start, choices: Choices, least_top: float) -> Start:
         cost = loss + _LABELS_ON_ZEROS * slope * (reach + distance)
         if cost > least_cost:
             break
-        start, least_cost = near._replace(slope=slope), cost
+        start = near._replace(slope=slope)
+        least_cost = cost
     return start
 
 

@@ -89,7 +89,8 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, chunk: Chunk, options: Options, *rest: Tensor) -> "Summary":
         """`rest` is the places, the tickets and the strata."""
-        logits, labels = batch.logits(chunk), chunk.labels
+        logits = batch.logits(chunk)
+        labels = chunk.labels
         whole = nothing = logits.new_empty(len(logits), 0, dtype=torch.float32)
         if options.keeps_whole_rows(batch.num_classes):
             whole = logits.clamp(max=_LARGEST).float()

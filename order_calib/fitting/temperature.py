@@ -56,7 +56,8 @@ def fit_temperature(choices: Choices) -> Scaling:
         return mean / slope, variance / slope**2, rows * (log_total + observed * slope)
 
     # The depths and the number of the classes that are no masks.
-    live, sizes = depths, counts.sum()
+    live = depths
+    sizes = counts.sum()
     if depths[:, -1].isinf().any():
         live = depths.nan_to_num(posinf=0)
         sizes = depths.isfinite().float() @ counts

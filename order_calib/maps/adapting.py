@@ -84,7 +84,8 @@ def adapt(
 def _adapted(calibrator: Calibrator, fitted: Tensor, wanted: Tensor, source: str) -> Calibrator:
     result: Any = copy.deepcopy(calibrator)
     result.thresholds = {}  # their promises were made for the old proportions
-    bias, slope = result.proportions.bias, result.proportions.slope
+    bias = result.proportions.bias
+    slope = result.proportions.slope
     choices, classes = bias.shape
     if slope is not None:
         tempered = straight(choices, slope) if classes == 2 else tempering(classes, slope)

@@ -28,7 +28,8 @@ class Proportions(nn.Module):
         super().__init__()
         checks.check_count("choices", choices, 1, checks.MAX_CLASSES)
         checks.check_count("classes", classes, 2, checks.MAX_CLASSES)
-        self.choices, self.classes = choices, classes
+        self.choices = choices
+        self.classes = classes
         self.adapted = adapted
         self.slope = slope
         for name in ("counts", "bias", "shift") if adapted else ("counts", "bias"):

@@ -19,7 +19,8 @@ _IN_PERCENT = ("accuracy", "ece", "ece_if_calibrated", "classwise_ece")
 # A value is shown to the second digit of its interval's width, within these decimals.
 _FEWEST_DECIMALS, _MOST_DECIMALS = 3, 6
 # An interval that is narrower than this is none, and its value is shown as if it had this width.
-_NO_WIDTH, _USUAL_WIDTH = 1e-9, 0.005
+_NO_WIDTH = 1e-9
+_USUAL_WIDTH = 0.005
 # From here on, a value is shown to three digits.
 _HUGE = 100.5
 

@@ -27,7 +27,8 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, chunk: Chunk) -> "Traits":
-        logits, label = batch.logits(chunk), chunk.labels
+        logits = batch.logits(chunk)
+        label = chunk.labels
         if batch.multilabel:
             # As one of several classes: the positive with the highest score, or a class for none.
             of_positives = logits.masked_fill(label != 1, -math.inf)

@@ -7,7 +7,8 @@ from order_calib.fitting.segments import Segments
 
 
 def choose(problem: Problem) -> Method:
-    options, name = problem.options, problem.options.method
+    options = problem.options
+    name = problem.options.method
     if options.default_maps and problem.is_two_sided:
         moves_zero = options.keep_predictions is False
         if options.keep_predictions is None:

@@ -26,10 +26,12 @@ _SOFTNESS = 0.02
 # candidate to the boldest. They were tuned on calibration splits.
 _DEVIATIONS = ((0.1, 0.02, 0.01), (0.3, 0.05, 0.03), (0.8, 0.12, 0.08), (2.0, 0.3, 0.2))
 # Those off the diagonal hold at so many classes, and fall with this power of their number.
-_TUNED_CLASSES, _CLASS_POWER = 10, 0.25
+_TUNED_CLASSES = 10
+_CLASS_POWER = 0.25
 _TOLERANCE = 1e-4
 # To choose the first map, a stage is trained quickly: with these deviations, to this tolerance.
-_QUICK_DEVIATIONS, _QUICK_TOLERANCE = _DEVIATIONS[2], 2e-3
+_QUICK_DEVIATIONS = _DEVIATIONS[2]
+_QUICK_TOLERANCE = 2e-3
 
 
 def after(first: Any, mixture: Mixture) -> "ClassStageMethod":
@@ -50,7 +52,8 @@ class ClassStageMethod(LinearMethod):
     """It is trained on what the first map makes of rows that it has not seen."""
 
     def __init__(self, view: WholeRows, first: RankSlopesMethod, mixture: Mixture) -> None:
-        problem, width = first.problem, first.problem.num_classes
+        problem = first.problem
+        width = first.problem.num_classes
         super().__init__(problem, view)
         self.first = first.build(mixture.used)
         self.start_name = "first stage" if mixture.used else first.start_name

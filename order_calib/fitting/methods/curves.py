@@ -32,11 +32,13 @@ _CURVE = CurvePrior(0.5, 0.4, 0.2)
 # A label's own slope and offset. Cross-validation chooses how alike the labels are.
 _LABELS = {"alike": (0.08, 0.25), "apart": (0.4, 1.5)}
 # The slope and the offset that all labels share are hardly held at all.
-_SHARED_SLOPE, _SHARED_OFFSET = 4.0, 6.0
+_SHARED_SLOPE = 4.0
+_SHARED_OFFSET = 6.0
 # Where the sign is kept, the curve may have to be almost level between 0 and the centre.
 _LEVEL_STRETCH = 2.0
 # Training takes up to so many rounds, of so many steps.
-_ROUNDS, _STEPS = 4, 40
+_ROUNDS = 4
+_STEPS = 40
 _TOLERANCE = 5e-5
 
 
@@ -57,7 +59,8 @@ class StraightMethod(Method):
         return self._stretched(slopes.new_zeros(0), slopes, slopes.new_zeros(self.num_labels))
 
     def _stretched(self, knots: Tensor, slopes: Tensor, offsets: Tensor) -> Curves:
-        reach, leak = self.problem.start.reach, self.problem.start.leak
+        reach = self.problem.start.reach
+        leak = self.problem.start.leak
         if leak < 1:
             more = torch.cat([knots, knots.new_tensor([-reach, reach])]).unique()
             starts = functional.pad(more, (1, 0), value=-math.inf)

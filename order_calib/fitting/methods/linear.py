@@ -75,7 +75,9 @@ class LinearMethod(Method):
         self, name: str, priors: Sequence[Precisions], tolerance: float
     ) -> Iterator[Candidate]:
         """The priors must widen. Each goes on from where the last one ended."""
-        view, folds, evidence = self.view, self.folds, self.evidence
+        view = self.view
+        folds = self.folds
+        evidence = self.evidence
         base = self.start + view.masks + self.problem.absences()
         curvature = base.new_ones((2 + self.columns) * base.shape[1] + 1)
         # Each part of the rows makes a pass over the matrix, so it should be at least as large.

@@ -52,7 +52,8 @@ class _Networks(Method):
 
     def _train(self, hidden: Sequence[int]) -> Candidate:
         """All folds stop at one epoch: a choice for each would flatter their held-out loss."""
-        name, generator = self.problem.options.method, self.problem.generator
+        name = self.problem.options.method
+        generator = self.problem.generator
         models = [drawn(lambda: self.new(hidden), generator) for _ in range(self.folds.count)]
         weights = nn.ModuleList(models).parameters()
         optimiser = torch.optim.Adam(

@@ -16,7 +16,8 @@ from order_calib.reference.curve import edges
 
 # Knots lie this far apart in the asinh of the distance from the centre, or further if there would
 # be too many.
-_KNOT_STEP, _MOST_KNOTS = 0.4, 40
+_KNOT_STEP = 0.4
+_MOST_KNOTS = 40
 # Labels are counted at so many points of each piece.
 _POINTS_A_PIECE = 6
 # The unit of distance is the one within which this share of each class lies.

@@ -35,7 +35,8 @@ TIMID = SlopesPrior(constant=0.2, trend=0.07, kink=0.04, gap_depth=0.25, togethe
 BOLD = SlopesPrior(constant=0.3, trend=0.14, kink=0.15, gap_depth=0.35, together=0.9)
 BY_CLASS = BOLD._replace(first_class=0.2, beside_gap=0.22, bias=1.2)
 # The deviations for a class hold at so many classes, and fall with this power of their number.
-_TUNED_CLASSES, _CLASS_POWER = 10, 0.2
+_TUNED_CLASSES = 10
+_CLASS_POWER = 0.2
 
 
 class Information(NamedTuple):
@@ -100,7 +101,8 @@ class Parameters:
 
 def _shared_root(ramps: Ramps, prior: SlopesPrior) -> Tensor:
     """A matrix that turns independent standard normal numbers into the shared weights."""
-    features, gap_ramps = ramps.features, ramps.sizes.gap_ramps
+    features = ramps.features
+    gap_ramps = ramps.sizes.gap_ramps
 
     def each(size: int, deviation: float) -> Tensor:
         """A number of its own for each of `size` weights."""

@@ -83,7 +83,8 @@ class Ramps:
         return log_factors(features, self._weights(shared), own if own.numel() else None)
 
     def map(self, shared: Tensor, own: Tensor | None) -> RankSlopes:
-        width, sizes = self.problem.num_classes, self.sizes
+        width = self.problem.num_classes
+        sizes = self.sizes
         knots = torch.cat([self.ranks, self.ramp_knots])
         tensors = {"knots": knots, "weights": self._weights(shared).pack()}
         if own is None:

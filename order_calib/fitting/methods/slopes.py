@@ -26,7 +26,8 @@ _PRIORS = {"auto": {"oi": TIMID, "op": BY_CLASS}, "oi": {"oi": BOLD}, "op": {"op
 _NATS_TO_JUDGE = 150
 # If the classes' weights come out so many times larger than their prior, a wider prior is tried
 # too. It is at most so many times wider.
-_FAR_LARGER, _MOST_WIDENED = 1.35, 2.5
+_FAR_LARGER = 1.35
+_MOST_WIDENED = 2.5
 _STEPS = 60
 _TOLERANCE = 1e-3
 
@@ -53,7 +54,8 @@ class RankSlopesMethod(Method):
             parameters = Parameters(self.ramps, prior, information)
             candidate, numbers = self._train(name, view, parameters)
             yield candidate
-            if prior.bias and (size := parameters.class_size(numbers)) > _FAR_LARGER:
+            size = parameters.class_size(numbers) if prior.bias else 0
+            if size > _FAR_LARGER:
                 wider = Parameters(self.ramps, prior.wider(min(size, _MOST_WIDENED)), information)
                 yield self._train(name, view, wider)[0]
 
@@ -74,7 +76,8 @@ class RankSlopesMethod(Method):
         return self.ramps.log_factors(*model, rows)
 
     def build(self, parts: Parts) -> RankSlopes:
-        problem, sizes = self.problem, self.ramps.sizes
+        problem = self.problem
+        sizes = self.ramps.sizes
         if not parts and problem.start == Start(problem.slope):
             return strict_tempering(problem.num_classes, problem.slope, problem.head)
         shared = self.start.new_zeros((sizes.row_ramps + 1) * CONTROLS + sizes.gap_ramps)
