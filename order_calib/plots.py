@@ -267,7 +267,8 @@ def confidence(
         shown = slice(None, None, math.ceil(len(before) / _MOST_POINTS))
         points = scale.clip(before[shown]), scale.clip(after[shown])
         ax.scatter(*points, 2, f"C{i}", alpha=0.2, linewidths=0, rasterized=True)
-        ax.fill_between(x, low, high, color=f"C{i}", alpha=0.2, linewidth=0)
+        # With NumPy 1.24.0, matplotlib fails unless it is told where to fill.
+        ax.fill_between(x, low, high, low <= high, color=f"C{i}", alpha=0.2, linewidth=0)
         ax.plot(x, median, color=f"C{i}", label=name)
     quantity = _quantity(batches[0])
     ax.set(xlabel=f"{quantity} before", ylabel=f"{quantity} after")

@@ -27,6 +27,8 @@ def as_tensor(name: str, value: Any) -> Tensor:
         raise TypeError(
             f"{name} must hold numbers, and it is a {type(value).__name__} of {array.dtype}."
         )
+    if array.dtype.kind == "u" and array.itemsize > 1:  # torch 2.9 cannot index these
+        array = array.astype(np.int64)
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 

@@ -129,8 +129,8 @@ class Calibrator(nn.Module):
         probabilities = self.probabilities
         if self._looks_at(x):
             if not probabilities:
-                self._check_logits(x)
-            elif not resemblance.all_in_range(x) and self._has_masks(x):
+                self._check_logits(x.detach())
+            elif not resemblance.all_in_range(x) and self._has_masks(x.detach()):
                 # The kernels know masks only among logits.
                 x = resemblance.logarithms(x.to(checks.result_type(x)))
                 probabilities = False
@@ -143,7 +143,8 @@ class Calibrator(nn.Module):
 
     def _looks_at(self, x: Tensor) -> bool:
         """Whether this call reads the values of its scores."""
-        if self._has_served_logits or not has_values(x):
+        # In this order, a compiled graph does not depend on what has been served.
+        if not has_values(x) or self._has_served_logits:
             return False
         if x.is_cpu:
             return self.probabilities or self.lookalike_share is not None
@@ -152,7 +153,7 @@ class Calibrator(nn.Module):
 
     def _rows(self, x: Tensor) -> Tensor:
         """With classes last. A score that stands alone is a row of one."""
-        return x.detach()[..., None] if self.lone_scores else x.detach().movedim(self.dim, -1)
+        return x[..., None] if self.lone_scores else x.movedim(self.dim, -1)
 
     def _check_logits(self, x: Tensor) -> None:
         live = resemblance.masks_as_zeros(x)
