@@ -130,6 +130,15 @@ class Doubling(Map):
         return 2 * x
 
 
+def test_a_pickle_of_attributes_from_version_3_gains_the_new_ones():
+    calibrator = oc.Calibrator(oc.nn.Temperature(), 3, -1, False, False)
+    calibrator.foreign = torch.nn.Linear(2, 2)
+    del calibrator.thresholds, calibrator.score_column
+    opened = object.__new__(oc.Calibrator)
+    opened.__setstate__(calibrator.__getstate__())
+    assert (opened.thresholds, opened.score_column) == ({}, None)
+
+
 def test_a_calibrator_with_a_foreign_part_is_still_pickled_and_copied():
     calibrator, x = fitted("temperature"), torch.randn(3, 6)
     calibrator.map = Doubling()

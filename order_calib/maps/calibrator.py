@@ -94,6 +94,10 @@ class Calibrator(nn.Module):
         checks.check_count("mask_doublings", int(state), 0, MAX_DOUBLINGS)
         self.mask_doublings = int(state)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Up to format version 3, a calibrator that no file can hold was pickled without these."""
+        super().__setstate__({"thresholds": {}, "score_column": None} | state)
+
     # Pickling goes through the file's bytes. A copy need not, and keeps hooks and gradients.
     def __copy__(self) -> "Calibrator":
         twin = object.__new__(type(self))

@@ -190,3 +190,13 @@ def test_a_network_of_ones_own_counts(native, family, how):
     torch.testing.assert_close(module(x), x)
     mean = oc.Calibrator(Ensemble(WIDTH, -1, None, [module], 4.0, 1.0), WIDTH, -1, False, False)
     torch.testing.assert_close(mean.predict_proba(x), x.softmax(1))
+
+
+@pytest.mark.parametrize("family", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
+def test_a_write_of_ones_own_counts(native, family):
+    class Doubled(family):
+        def write(self, *args, **keywords):
+            return 2 * super().write(*args, **keywords)
+
+    x = torch.randn(4, WIDTH)
+    torch.testing.assert_close(Doubled(WIDTH, 8)(x), 2 * x)
