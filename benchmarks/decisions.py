@@ -135,14 +135,17 @@ def thresholds_table(records: list[Record]) -> str:
         for name in records[0]["sets"]
     )
     lines = [
-        f"- Coverage is {min(coverages):.3f} to {max(coverages):.3f}. Lists hold {raw:.2f} classes "
-        f"for raw scores, {temperature:.2f} for temperature scaling and {ours:.2f} for `oc.fit`.",
-        f"- `for_error` breaks its promise in at most {max(r['answers'][1] for r in records):.1%} "
-        "of draws.",
+        f"- Across the files, the coverage is {min(coverages):.3f} to {max(coverages):.3f}. On "
+        f"average, a list holds {raw:.2f} classes for raw scores, {temperature:.2f} for "
+        f"temperature scaling and {ours:.2f} for `oc.fit`.",
+        "- On the worst file, `for_error` breaks its promise in "
+        f"{max(r['answers'][1] for r in records):.1%} of draws.",
     ]
     lines += [
-        f"- On `{r['file']}`, it answers {r['answers'][0]:.0%} of rows at `error={r['error']}`, "
-        f"and {r['same_sets_as_mapie']:.0%} of lists are MAPIE's."
+        f"- On `{r['file']}`, `for_error` answers {r['answers'][0]:.0%} of rows at "
+        f"`error={r['error']}`.\n"
+        "- On that file, `for_coverage` gives the same list as the conformal prediction library "
+        f"MAPIE for {r['same_sets_as_mapie']:.0%} of rows."
         for r in records
         if "same_sets_as_mapie" in r
     ]
@@ -229,19 +232,20 @@ def hard_decisions_table(records: list[Record]) -> str:
         for (before, after), ratio in zip(_RARE_SHIFTS, record["over_em"], strict=True)
     ]
     lines.append(
-        f"- Fitted on {_FEW_ROWS} rows of the weak `{_WEAK_FILE}`, with no shift, `adapt` has at "
-        f"most {record['weak']:.3f} times the unadapted NLL, in {_FEW_DRAWS} draws."
+        f"- `{_WEAK_FILE}` is a weak classifier. With a fit on {_FEW_ROWS} of its rows and no "
+        f"change in the proportions, `adapt` has at most {record['weak']:.3f} times the unadapted "
+        f"NLL, in {_FEW_DRAWS} draws."
     )
     lines += [
-        f"- On {count} made-up images of {_PIXELS} alike pixels, `for_error` at {_PIXEL_ERROR} "
-        f"answers {answered:.0%} of pixels, and breaks its promise in {broken:.1%} of "
-        f"{_DRAWS} draws."
+        f"- On {count} made-up images, each of {_PIXELS} nearly equal pixels, `for_error` at "
+        f"`error={_PIXEL_ERROR}` answers {answered:.0%} of pixels. It breaks its promise in "
+        f"{broken:.1%} of {_DRAWS} draws."
         for count, (answered, broken) in zip(_IMAGE_COUNTS, record["images"], strict=True)
     ]
     together, apart = record["positives"]
     lines.append(
-        f"- Lists for a coverage of {_COVERAGE} hold {together:.1%} of the positives in "
-        f"`{_SKEWED_FILE}`, and {apart:.1%} with `per_class=True`."
+        f"- On `{_SKEWED_FILE}` at a coverage of {_COVERAGE}, the list holds the true class for "
+        f"only {together:.1%} of the positive rows. With `per_class=True`, it does for {apart:.1%}."
     )
     return "\n".join(lines)
 

@@ -93,20 +93,18 @@ def quality_table(records: list[Record]) -> str:
 
     summary = [
         line(
-            "The default, over temperature scaling",
+            "The default ÷ temperature scaling",
             lambda r: [(run, r["temperature"]) for run in r["auto"]],
         ),
         line(
-            f"The same on {FEW_ROWS} rows",
+            f"The default ÷ temperature scaling, both fitted on {FEW_ROWS} rows",
             lambda r: [(run["auto"], run["temperature"]) for run in r["few_rows"]],
         ),
     ]
     if "sms" in ordinary[0]:
-        summary.append(
-            line("`keep_predictions=False`, over SMS", lambda r: [(r["freed"], r["sms"])])
-        )
+        summary.append(line("`keep_predictions=False` ÷ SMS", lambda r: [(r["freed"], r["sms"])]))
     header = [
-        "File",
+        "File, calibration rows × classes",
         "Raw",
         "Temperature",
         "probmetrics",
@@ -115,7 +113,7 @@ def quality_table(records: list[Record]) -> str:
         "`keep_predictions=False`",
     ]
     ratios = [
-        f"Over the {len(ordinary)} ordinary files",
+        f"Ratio on the {len(ordinary)} ordinary files",
         "NLL, geometric mean for each seed",
         "Worst NLL",
         "Worst Brier",
@@ -125,7 +123,8 @@ def quality_table(records: list[Record]) -> str:
         f"{r['one_score']:.4f} on `{r['file']}`" for r in records if "one_score" in r
     )
     return "\n\n".join([tables.markdown(header, rows), tables.markdown(ratios, summary)]) + (
-        f"\n\nGiven the difference of two logits as one score, the default reaches {one_score}."
+        "\n\nIf a file's two logits are passed as one score, their difference, the default fit's "
+        f"NLL is {one_score}."
         if one_score
         else ""
     )

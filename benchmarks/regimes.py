@@ -187,5 +187,37 @@ def regimes(device: torch.device, logits: Path) -> Iterator[Record]:
 
 
 def regimes_table(records: list[Record]) -> str:
-    rows = [[r["regime"], r["rival"], f"{r['mean']:.3f}", f"{r['worst']:.3f}"] for r in records]
-    return tables.markdown(["Rows", "Rival", "Mean", "Worst"], rows)
+    """The results keep each regime and rival under a short name, which this spells out."""
+    in_full = {
+        "5,000 rows": "Up to 5,000 rows",
+        "Half the classes absent": "Only the rows of half the classes",
+        "The right answer first, with `oi`": (
+            'Classes reordered so that every label is 0, with `method="oi"`'
+        ),
+        "Sorted": "Sorted by label, or by confidence",
+        "Sorted shards": "In 3 or 8 parts, each sorted by label",
+        "Runs of near copies": "Noisy copies, next to each other",
+        "Shuffled copies": "Exact copies, shuffled",
+        "Near copies in `groups`": "Noisy copies, shuffled, with `groups`",
+        "One score from 0 to 100": "One score, given as a percentage",
+        "One score, rarely wrong": "One made-up score, already calibrated and rarely wrong",
+        "Temperature": "Temperature scaling",
+        "The worse of raw and a full fit's temperature": (
+            "The highest of three NLLs: the raw scores', that of temperature scaling fitted on "
+            f"all rows, and {_LEAST_SHOWN}"
+        ),
+        "No groups": "The same fit without `groups`",
+        "As given": "The same fit with the classes in their own order",
+        "Unsorted": "The same fit on unsorted rows",
+        _ORIGINALS_TEMPERATURE: f"Temperature scaling on the {_ORIGINALS} original rows",
+        "Platt": "Platt scaling",
+    }
+    rows = [
+        [
+            *(in_full.get(name, name) for name in (r["regime"], r["rival"])),
+            f"{r['mean']:.3f}",
+            f"{r['worst']:.3f}",
+        ]
+        for r in records
+    ]
+    return tables.markdown(["Calibration rows", "Rival", "Mean", "Worst"], rows)
