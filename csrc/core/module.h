@@ -27,16 +27,10 @@ OC_INLINE V module_offset(Formula f, V top) {
   return f.zero_top ? splat<V>(-kMargin<V>) : top;
 }
 
-// The result for the logit x, from the walk's.
+// The result for the logit x, from the walk's. The gradient ignores this step.
 template <class V>
 OC_INLINE V with_zero_top(Formula f, V x, V top, V walked) {
   return f.zero_top ? (((x == top) & (x > kMaskLevel<V>)) ? V{} : walked) : walked;
-}
-
-// The gradient that the walk gets for the result of x.
-template <class V>
-OC_INLINE V grad_for_walk(Formula f, V x, V top, V grad) {
-  return f.zero_top ? (x == top ? V{} : grad) : grad;
 }
 
 // The least of these over a row is its `lowest`.

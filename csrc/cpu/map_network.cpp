@@ -108,7 +108,6 @@ class Worker {
       T* const grad_m = spare_;
       take_slopes(v);
       before_walk<L>(f_, size, y, walked_, m_);
-      before_walk_backward<L>(f_, size, walked_, tile.grad);
       tile.spoiled = walk_backward<L>(f_, size, walked_, m_, tile.grad, grad_m, {}, {});
       after_walk_backward<L>(f_, tile.grad, grad_m);
       Batch<T>* const slopes = network_.slopes();

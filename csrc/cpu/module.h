@@ -37,15 +37,6 @@ void after_walk(Formula f, int size, const T* x, T* results) {
   }
 }
 
-template <class L, class T>
-void before_walk_backward(Formula f, int size, const T* y, T* grad) {
-  using V = Vec<T>;
-  const V top = first_of<L>(y);
-  for (int i = 0; f.zero_top && i < size; i += kLanes<T>) {
-    store(grad + i, grad_for_walk(f, load<V>(y + i), top, load<V>(grad + i)));
-  }
-}
-
 // The offset's gradient belongs to the top logit, or to nothing.
 template <class L, class T>
 void after_walk_backward(Formula f, T* grad_y, T* grad_m) {

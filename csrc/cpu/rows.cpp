@@ -166,10 +166,7 @@ class Worker {
 
     const Formula f = args_.formula;
     T* const grad_m = by_class_;
-    if (f.module) {
-      before_walk<L>(f, slabs_.size(), y_, y_, m_);
-      before_walk_backward<L>(f, slabs_.size(), y_, by_rank_);
-    }
+    if (f.module) before_walk<L>(f, slabs_.size(), y_, y_, m_);
     const Lanes spoiled = walk_backward<L>(f, slabs_.size(), y_, m_, by_rank_, grad_m,
                                            slabs_.ahead(args_.x), slabs_.ahead(args_.m));
     if (f.module) after_walk_backward<L>(f, by_rank_, grad_m);

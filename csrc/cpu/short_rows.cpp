@@ -69,7 +69,6 @@ class ShortTile {
       if (!is_regular(y, m)) return false;
       read(args.grad, at, grad);
       gather(grad, order, by_rank);
-      if (f.zero_top) OC_EACH(i, kWidth) by_rank[i] = grad_for_walk(f, y[i], y[0], by_rank[i]);
       walk_back(f, y, m, by_rank);
       if (args.grad_m.data) write(args.grad_m, at, m);
     } else {

@@ -43,7 +43,9 @@ class TableMap(Map):
     def map_for_serving(self, rows: Tensor) -> Tensor:
         """With the top at zero, where softmax cannot merge it with the next."""
         out = self(rows)
-        return out - out.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(out.dtype).min)
+        # `amax` is faster, but at a tie it would share the gradient out.
+        top = out.max(-1, keepdim=True).values if out.requires_grad else out.amax(-1, keepdim=True)
+        return out - top.clamp(min=torch.finfo(out.dtype).min)
 
 
 class Temperature(TableMap):

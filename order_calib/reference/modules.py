@@ -63,7 +63,7 @@ def map_rows(
     m = torch.cat([centred_softplus(slopes) if softplus else slopes, offset], -1)
     out = cumsum_unsort(functional.threshold(values, MASK_LEVEL, -math.inf), indices, m)
     if zero_top:
-        out = torch.where((x == top) & (out == offset), 0.0, out)
+        out = torch.where((x == top) & (out == offset), out - out.detach(), out)
     return restore_masks(out, x)
 
 
