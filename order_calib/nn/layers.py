@@ -30,13 +30,16 @@ class Dense(nn.Linear):
     """A linear layer that computes in the type of its input, whatever its own type or autocast."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        weight = self.weight
+        bias: Tensor | None = self.bias
         dtype = input.dtype
         checks.check_same_device("the module", weight, "its input", input)
-        if weight.dtype == dtype == bias.dtype and not may_autocast(input):
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.to(dtype)
+        if weight.dtype == dtype and not may_autocast(input):
             return functional.linear(input, weight, bias)
         with without_autocast(input):
-            return functional.linear(input, weight.to(dtype), bias.to(dtype))
+            return functional.linear(input, weight.to(dtype), bias)
 
 
 def mlp(

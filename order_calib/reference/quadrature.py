@@ -151,7 +151,9 @@ def _repeating(run: Function, again: Function) -> Function:
                 "The integrand gave other values in the backward pass than in the forward "
                 "pass, so its gradient would be wrong. Keep it deterministic, leave what it "
                 "reads unchanged until then, and in any function that it calls, bind a "
-                "loop's variable, as in `lambda t, k=k: g(t) * k`."
+                "loop's variable, as in `lambda t, k=k: g(t) * k`. If a parametrisation changes "
+                "at each call, as spectral_norm does, run both passes inside "
+                "`torch.nn.utils.parametrize.cached()`."
             )
         return result
 

@@ -193,10 +193,21 @@ def test_a_network_of_ones_own_counts(native, family, how):
 
 
 @pytest.mark.parametrize("family", [oc.nn.OrderInvariant, oc.nn.OrderPreserving])
-def test_a_write_of_ones_own_counts(native, family):
-    class Doubled(family):
-        def write(self, *args, **keywords):
-            return 2 * super().write(*args, **keywords)
+@pytest.mark.parametrize("method", ["write", "slopes"])
+@pytest.mark.parametrize("head", [None, 3])
+def test_any_method_of_ones_own_counts(native, family, method, head):
+    def doubled(*args, **keywords):
+        return 2 * getattr(family, method)(*args, **keywords)
 
+    module = type("Doubled", (family,), {method: doubled})(WIDTH, 8, head=head)
     x = torch.randn(4, WIDTH)
-    torch.testing.assert_close(Doubled(WIDTH, 8)(x), 2 * x)
+    torch.testing.assert_close(module(x).softmax(1), (2 * x).softmax(1))
+
+
+@pytest.mark.parametrize("layer", [0, -1])
+def test_a_layer_may_have_no_bias(native, layer):
+    module, x = shaken(oc.nn.OrderInvariant(WIDTH, 8)), torch.randn(4, WIDTH)
+    module.net[layer].bias.data.zero_()
+    expected = module(x)
+    module.net[layer].bias = None
+    torch.testing.assert_close(module(x), expected)
