@@ -146,6 +146,26 @@ def test_a_calibrator_with_a_foreign_part_is_still_pickled_and_copied():
         assert_same_bits(other(x), calibrator(x))
 
 
+CHANGES = {
+    "activation": lambda module: module.net.__setitem__(1, torch.nn.Tanh()),
+    "appended": lambda module: module.net.append(torch.nn.Tanh()),
+    "removed": lambda module: delattr(module.net, "1"),
+    "forward": lambda module: setattr(module.net[0], "forward", torch.tanh),
+    "network": lambda module: setattr(module, "network", torch.mul),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_that_a_file_would_lose_is_refused_and_is_pickled_whole(change, tmp_path):
+    calibrator = fitted("temperature")
+    calibrator.map = oc.nn.OrderInvariant(6)
+    change(calibrator.map)
+    for module in (calibrator, calibrator.map):
+        with pytest.raises(ValueError, match="changed after it was built"):
+            oc.save(module, tmp_path / "changed.safetensors")
+    assert repr(pickle.loads(pickle.dumps(calibrator))) == repr(calibrator)
+
+
 def test_a_calibrator_is_saved_as_the_same_bytes_every_time(tmp_path):
     paths = [tmp_path / f"{number}.safetensors" for number in range(8)]
     for path in paths:

@@ -60,10 +60,10 @@ def to_bytes(module: torch.nn.Module) -> bytes:
     architecture = describe(module)
     tensors = {name: t.cpu().contiguous().clone() for name, t in module.state_dict().items()}
     try:
-        rebuild(architecture, tensors)
+        _check_same_layers(module, rebuild(architecture, tensors))
     except RuntimeError as error:
         raise ValueError(
-            "This module was changed after it was built, so the file could not be loaded. Save its "
+            "This module was changed after it was built, so a file cannot hold it. Save its "
             f"state_dict instead. {_one_line(error)}"
         ) from None
     metadata = {
@@ -117,6 +117,17 @@ def thresholds_as_json(calibrator: Calibrator, largest: float = math.inf) -> str
             )
         checked[name] = numbers.clamp(-largest, largest).tolist()
     return json.dumps(checked)
+
+
+def _check_same_layers(module: torch.nn.Module, loaded: torch.nn.Module) -> None:
+    """A file holds no code, so it would lose a replaced layer or method."""
+    kinds = {name: type(part) for name, part in loaded.named_modules()}
+    for name, part in module.named_modules(remove_duplicate=False):
+        has_own_methods = any(callable(getattr(type(part), key, None)) for key in vars(part))
+        if kinds.pop(name, None) is not type(part) or has_own_methods:
+            raise RuntimeError(f"Its part {name or type(part).__name__!r} is not as it was built.")
+    if kinds:
+        raise RuntimeError(f"It has lost its parts {list(kinds)}.")
 
 
 def _split(data: bytes) -> tuple[dict[str, Any], bytes]:
