@@ -66,8 +66,10 @@ def integrals(results: dict[str, Record]) -> str:
         f"**{tables.times(r['both'], 'UMNN', 'zuko')}** as fast for {r['count']:,} integrals"
         for r in quoted("integration", results)
     )
-    network = _QUOTED_HIDDEN, _QUOTED_HIDDEN
-    return f"Against the faster of UMNN and zuko, `integrate` on a {network} network is {gains}."
+    return (
+        f"With two hidden layers of {_QUOTED_HIDDEN} units, it is {gains}, against the faster of "
+        "the libraries UMNN and zuko."
+    )
 
 
 def table(name: str, results: dict[str, Record]) -> str:
