@@ -16,8 +16,8 @@ class Integrand(Fusable):
     trailing axis than `t`.
 
     Args:
-        hidden: The widths of the hidden layers. One or two of up to 128 units are fused, and on a
-            CPU three. With tanh it is one or two of up to 64.
+        hidden: The widths of the hidden layers. Small networks are fused, as docs/kernels.md
+            lists.
         context_features: The size of the context's last axis.
         activation: "relu", or "tanh" for a smooth integrand.
 

@@ -24,7 +24,7 @@ class Monotonic(nn.Module):
     buffer `floor` makes it reach every value. It is 0.01, or 0 in weights stored without one.
 
     Args:
-        hidden: The widths of the hidden layers. `Integrand` says which sizes are fused.
+        hidden: The widths of the hidden layers. Small networks are fused, as for `Integrand`.
         context_features: The size of the context's last axis.
         steps: The density of the nodes. About `0.4 * steps` lie in each of [0, 1], [1, 2], [2, 4]
             and so on.
