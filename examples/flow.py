@@ -8,8 +8,12 @@ from torch.distributions import Normal
 
 import order_calib as oc
 
-LAYERS, HIDDEN, CONTEXT_FEATURES = 3, (32, 32), 8
-STEPS, BATCH, LEARNING_RATE = 1500, 256, 0.008
+LAYERS = 3
+HIDDEN = (32, 32)
+CONTEXT_FEATURES = 8
+STEPS = 1500
+BATCH = 256
+LEARNING_RATE = 0.008
 BASE = Normal(0.0, 1.0)
 
 
@@ -45,7 +49,8 @@ class Flow(nn.Module):
         self.layers = nn.ModuleList(Layer() for _ in range(LAYERS))
 
     def log_prob(self, points: Tensor) -> Tensor:
-        (a, b), total = points.unbind(-1), 0
+        a, b = points.unbind(-1)
+        total = 0
         for layer in self.layers:
             a, b, log_determinant = layer(a, b)
             total = total + log_determinant
@@ -99,7 +104,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    flow, held_out = train(arguments.steps), spirals(10_000)
+    flow = train(arguments.steps)
+    held_out = spirals(10_000)
     normal = Normal(held_out.mean(0), held_out.std(0))
     print(f"NLL of a normal  {-normal.log_prob(held_out).sum(1).mean():.3f}")
     print(f"NLL of the flow  {-flow.log_prob(held_out).mean():.3f}")
