@@ -145,9 +145,11 @@ def test_a_score_for_each_token_is_not_taken_for_classes(run):
     rows["logprobs"] = [[-0.5] * (2 + i % 3) for i in range(len(Y))]
     rows.to_parquet("t.parquet")
     assert nll(run, "t.parquet") == NLL
-    rows.assign(label=LABELS, prediction=np.where(Y, LABELS, 3)).to_parquet("t.parquet")
+    rows.assign(label=LABELS.numpy(), prediction=np.where(Y, LABELS, 3)).to_parquet("t.parquet")
     assert nll(run, "t.parquet") == NLL
-    pd.DataFrame(marked("", "abc")).assign(logprobs=rows.logprobs, y=LABELS).to_parquet("t.parquet")
+    pd.DataFrame(marked("", "abc")).assign(logprobs=rows.logprobs, y=LABELS.numpy()).to_parquet(
+        "t.parquet"
+    )
     assert nll(run, "t.parquet") == pytest.approx(oc.metrics.nll(X, LABELS))
     rows.rename(columns={"logprob": "sure"}).to_parquet("t.parquet")
     assert "which are the scores?" in run("evaluate t.parquet")[2]

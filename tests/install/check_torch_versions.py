@@ -18,6 +18,7 @@ TESTS = [
     *(f"tests/{folder}" for folder in ("ops", "nn", "fitting", "pytorch", "cli", "integrations")),
     *("tests/test_storage.py", "tests/test_onnx.py", "tests/metrics/test_plots.py"),
 ]
+OPTIONS = ["-q", "--quick", "--disable-warnings", "--tb=short", "-rf"]
 FOR_THE_TESTS = ["pytest", "peft", "accelerate"]
 
 
@@ -34,4 +35,4 @@ def test_the_package_passes(tmp_path, age):
         run(*install, PATH=tools, CMAKE_ARGS="-DOC_CUDA=OFF")
         shutil.rmtree(source / "order_calib")
         assert "agrees" in run(python, "-m", "order_calib", "check", cwd=tmp_path).stdout
-        assert " passed" in run(python, "-m", "pytest", "-q", "--quick", *TESTS, cwd=source).stdout
+        assert " passed" in run(python, "-m", "pytest", *OPTIONS, *TESTS, cwd=source).stdout
