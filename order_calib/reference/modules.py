@@ -26,7 +26,7 @@ def centred_softplus(m: Tensor) -> Tensor:
 def without_masks(logits: Tensor) -> Tensor:
     """What a network sees of a row: bounded, with the lowest other logit in place of each mask."""
     live = logits > MASK_LEVEL
-    bounded = logits.clamp(max=-MASK_LEVEL)
+    bounded = torch.where(logits > -MASK_LEVEL, -MASK_LEVEL, logits)
     lowest = torch.where(live, bounded, -MASK_LEVEL).amin(-1, keepdim=True)
     return torch.where(live, bounded, lowest)
 

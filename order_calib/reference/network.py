@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,7 +13,8 @@ from order_calib.runtime.precision import without_autocast
 
 def positive(z: Tensor) -> Tensor:
     """`elu(z) + 1`, which written so would round to zero."""
-    return z.clamp(max=0).exp() + z.relu()
+    # From torch 2.14 on, `clamp` has no gradient at its bound, which is where a `Diagonal` starts.
+    return torch.where(z > 0, 0.0, z).exp() + z.relu()
 
 
 def later_layers(values: Tensor, layers: Sequence[Tensor], tanh: bool = False) -> Tensor:

@@ -211,3 +211,13 @@ def test_a_layer_may_have_no_bias(native, layer):
     expected = module(x)
     module.net[layer].bias = None
     torch.testing.assert_close(module(x), expected)
+
+
+def test_a_new_diagonal_learns_on_the_unfused_route_too(native):
+    module, (x, grad) = oc.nn.Diagonal(), torch.randn(2, 4, WIDTH)
+    bias = module.integrand.net[-1].bias
+    fused = torch.autograd.grad(module(x), bias, grad)
+    module.integrand.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(
+        torch.autograd.grad(module(x), bias, grad), fused, rtol=1e-3, atol=1e-3
+    )
