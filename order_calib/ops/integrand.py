@@ -30,7 +30,7 @@ from order_calib.runtime.op import (
 
 OPTION_SCHEMA = "int[] hidden, bool tanh"
 # One network for each design of the kernels.
-_SAMPLE_HIDDEN = [(10, 10), (8,), (64, 20), (50, 50), (100, 100), (30, 30, 30)]
+_SAMPLE_HIDDEN = [(10, 10), (8,), (64,), (64, 20), (50, 50), (100, 100), (30, 30, 30)]
 
 
 class Fusable(torch.nn.Module, abc.ABC):

@@ -9,6 +9,7 @@ from torch import nn
 import order_calib as oc
 from order_calib.reference import panels
 from order_calib.runtime import backends
+from tests.ops.test_integrate import should_fuse
 from tests.samples import DTYPES, assert_same_bits
 
 METHODS = ["forward", "derivative", "with_derivative", "inverse"]
@@ -215,7 +216,7 @@ def test_forward_batched_and_second_derivatives(method):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("hidden", "activation"),
-    [((1,), "tanh"), ((64,), "relu"), ((7, 13), "relu"), ((20, 9), "tanh"), ((57, 5), "tanh")],
+    [((1,), "tanh"), ((64,), "relu"), ((7, 13), "relu"), ((20, 9), "tanh"), ((57, 16), "tanh")],
     ids=str,
 )
 def test_the_kernels_follow_the_reference(native, hidden, activation, method, dtype):
@@ -223,7 +224,8 @@ def test_the_kernels_follow_the_reference(native, hidden, activation, method, dt
     module = Calling(f, method).to(dtype)
     inputs = 2 * torch.randn(3, 23, dtype=dtype), torch.randn(3, 1, 3, dtype=dtype)
     actual = module.with_gradients(*inputs)
-    assert "Monotonic" in f(*inputs).grad_fn.name()
+    is_fused = "Monotonic" in f(*inputs).grad_fn.name()
+    assert is_fused == should_fuse(native, hidden, activation, dtype)
     with backends.use(backends.REFERENCE):
         expected = module.with_gradients(*inputs)
     # A second derivative is a difference of nodes, so it rounds as they do, however small it is.

@@ -30,7 +30,7 @@ ROWS, CONTEXTS = [(16, 100)], [(16,), (16, 8)]
 CALLS = {
     "OrderInvariant": (lambda: oc.nn.OrderInvariant(100), ROWS, 2),
     "OrderPreserving": (lambda: oc.nn.OrderPreserving(100), ROWS, 2),
-    "Temperature": (oc.nn.Temperature, ROWS, 2),
+    "Temperature": (oc.nn.Temperature, ROWS, 3),
     "Diagonal": (oc.nn.Diagonal, ROWS, 5),
     "integrate": (Integral, CONTEXTS, 6),
     "Monotonic": (lambda: oc.nn.Monotonic((50, 50), context_features=8), CONTEXTS, 23),
