@@ -68,17 +68,19 @@ def bare_layers(
 
     Every fused route asks this. The results have the type that `x` is computed in.
     """
-    parts = list(torch_private.children(net))
+    parts = [net, *torch_private.children(net)]
     kinds: list[Any] = [nn.Sequential, *[Dense, activation] * (len(widths) - 2), Dense]
-    if not torch_private.are_untouched([net, *parts], kinds):
+    if not torch_private.are_untouched(parts, kinds):
         return None
-    found: list[Any] = []
-    shapes: list[tuple[int, ...]] = []
-    for layer, (before, after) in zip(parts[::2], itertools.pairwise(widths), strict=True):
-        found += torch_private.weight_and_bias(layer)
-        shapes += (after, before), (after,)
+    found: list[Tensor] = []
+    for place, layer in enumerate(parts[1::2]):
+        weight, bias = torch_private.weight_and_bias(layer)
+        outputs = widths[place + 1]
+        if bias is None or (weight.shape, bias.shape) != ((outputs, widths[place]), (outputs,)):
+            return None
+        found += weight, bias
     device, dtype = x.device, checks.result_type(x)
-    plain = [t for t in found if type(t) in torch_private.PLAIN_TENSORS and t.device == device]
-    if [t.shape for t in plain] != shapes:
-        return None
+    for t in found:
+        if type(t) not in torch_private.PLAIN_TENSORS or t.device != device:
+            return None
     return [t if t.dtype is dtype else t.to(dtype) for t in found]

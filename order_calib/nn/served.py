@@ -63,8 +63,10 @@ class KernelMap(Map):
         return self.run(x, dim, LOGITS, None)
 
     def serve(self, x: Tensor, dim: int | None, reading: Reading, shift: Tensor | None) -> Tensor:
-        call = self.run if torch_private.are_untouched([self], [KernelMap]) else self
-        return call(x, dim, reading, shift)
+        # A calibrator asks for probabilities only after it has made the same test.
+        if reading.as_probabilities or torch_private.are_untouched([self], [KernelMap]):
+            return self.run(x, dim, reading, shift)
+        return self(x, dim, reading, shift)
 
 
 def two_columns(scores: Tensor, probabilities: bool) -> Tensor:

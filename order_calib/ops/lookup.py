@@ -52,7 +52,7 @@ class Lookup(Op):
         finds_tops = (
             backend
             and dim == x.ndim - 1
-            and backend.ask(f"{self.name}_finds_tops", width=x.shape[dim])
+            and backend.ask(f"{self.name}_finds_tops", {"width": x.shape[dim]})
         )
         if not finds_tops:
             top = in_type(table.dtype, x.amax(dim))

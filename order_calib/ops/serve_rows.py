@@ -137,8 +137,8 @@ class ServeRows(Op):
 
 
 def _ask(question: str, inputs: Tensors, options: Options) -> bool:
-    x, *_, mixing, _ = inputs
-    dim, head, segments, *_ = options
+    x, mixing = inputs[0], inputs[-2]
+    dim, head, segments = options[:3]
     return bool(
         ask(
             x.device,
@@ -164,10 +164,10 @@ def _launch(
     # The kernels trust these sizes, and a caller may have replaced a tensor.
     fits = (knots.dtype, knots.numel(), weights.numel()) == _layout(segments, row_ramps, gap_ramps)
     counts = width * CLASS_WEIGHTS, 1, width, width, width * width, width
-    for field, count, tensor in zip(_OPTIONAL, counts, optional, strict=True):
+    for place, tensor in enumerate(optional):
         if tensor is not None:
-            fits &= tensor.numel() == count
-            fields[field] = in_type(dtype, tensor)
+            fits &= tensor.numel() == counts[place]
+            fields[_OPTIONAL[place]] = in_type(dtype, tensor)
     if not (fits and class_gaps < (head or width) <= width):
         raise ValueError(RESHAPED)
     backend.launch(

@@ -23,15 +23,19 @@ class Backend:
     name: str
     kernels: Any = None
     device_type: str = "cpu"
+    _answers: dict[tuple[Any, ...], int] = dataclasses.field(default_factory=dict, repr=False)
 
-    @functools.cache  # noqa: B019  (there are few backends, and they last)
-    def ask(self, question: str, **fields: Any) -> int:
+    def ask(self, question: str, fields: dict[str, Any]) -> int:
         """A number that only the native code knows, or 0 if it has no such kernel.
 
-        This runs nothing. See csrc/core/entry.h.
+        This runs nothing. A question always has the same fields. See csrc/core/entry.h.
         """
-        answer = getattr(self.kernels, f"ask_{question}", None)
-        return answer(fields, 0, 0, 0, 0, 0) if answer else 0
+        key = question, *fields.values()
+        found = self._answers.get(key)
+        if found is None:
+            answer = getattr(self.kernels, f"ask_{question}", None)
+            found = self._answers[key] = answer(fields, 0, 0, 0, 0, 0) if answer else 0
+        return found
 
     def launch(self, kernel: str, device: torch.device, /, **fields: Any) -> None:
         """Runs a kernel, with the scratch that it asks for.
@@ -142,7 +146,7 @@ def select(device: torch.device) -> Backend:
 @torch_private.assume_constant_result
 def ask(device: torch.device, question: str, **fields: Any) -> int:
     """`Backend.ask` as a constant for a compiler. `operator.index` makes a size one too."""
-    return select(device).ask(question, **fields)
+    return select(device).ask(question, fields)
 
 
 @contextlib.contextmanager

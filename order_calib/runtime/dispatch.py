@@ -9,6 +9,7 @@ from torch import Tensor
 from order_calib.runtime import backends, torch_private, torchscript
 from order_calib.runtime.backends import Backend
 from order_calib.runtime.op import Gradients, Op, Options, Runner, Tensors, Wanted, spread
+from order_calib.runtime.torch_private import PLAIN_TENSORS, has_storage, is_lazy_zero
 
 _Op = TypeVar("_Op", bound=Op)
 
@@ -41,7 +42,7 @@ def dispatch_if_supported(op: Op, inputs: Tensors, options: Options) -> Tensors:
 def needs_gradient(*values: Any) -> bool:
     if torch.is_grad_enabled():
         for value in values:
-            if isinstance(value, Tensor) and value.requires_grad:
+            if getattr(value, "requires_grad", False):
                 return True
     return False
 
@@ -66,10 +67,10 @@ def route_of(tensors: Tensors) -> Backend | str:
     for t in tensors:
         if t is None:
             continue
-        if type(t) not in torch_private.PLAIN_TENSORS:
+        if type(t) not in PLAIN_TENSORS:
             return _REGISTERED
         # These hold no values, or not the ones in memory: batched gradients, for one.
-        if not torch_private.has_storage(t) or t.is_neg() or torch_private.is_lazy_zero(t):
+        if not has_storage(t) or t.is_neg() or is_lazy_zero(t):
             return _REFERENCE
     return backend if first.numel() else _REGISTERED
 
@@ -78,7 +79,7 @@ def has_values(x: Tensor) -> bool:
     """Whether `x` holds numbers that Python may read, with nothing tracing it."""
     return not (
         torch.compiler.is_compiling()
-        or type(x) not in torch_private.PLAIN_TENSORS
+        or type(x) not in PLAIN_TENSORS
         or x.is_meta
         or torch_private.in_func_transform()
         or torch_private.in_jit_trace()

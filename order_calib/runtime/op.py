@@ -28,7 +28,7 @@ def fresh(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def fresh_gradients(inputs: Tensors, wanted: Wanted) -> list[Any]:
-    return [fresh(t) if want else None for t, want in zip(inputs, wanted, strict=True)]
+    return [fresh(t) if wanted[place] else None for place, t in enumerate(inputs)]
 
 
 def in_type(dtype: torch.dtype, tensor: Tensor) -> Tensor:

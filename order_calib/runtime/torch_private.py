@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as module_code
 
 PLAIN_TENSORS = (nn.Parameter, Tensor)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -63,23 +64,23 @@ def are_untouched(modules: Sequence[nn.Module], kinds: Sequence[type[nn.Module]]
 
     A kernel may stand in for modules only if this holds.
     """
-    hooks = nn.modules.module
     if (
-        hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
+        module_code._global_forward_hooks
+        or module_code._global_forward_pre_hooks
+        or module_code._global_backward_hooks
+        or module_code._global_backward_pre_hooks
         or len(modules) != len(kinds)
     ):
         return False
-    for module, kind in zip(modules, kinds, strict=False):
+    for place, module in enumerate(modules):
+        own = module.__dict__  # a module's attributes are slower to read
         if (
-            type(module).forward is not kind.forward
-            or "forward" in module.__dict__
-            or module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
+            type(module).forward is not kinds[place].forward
+            or "forward" in own
+            or own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
         ):
             return False
     return True
