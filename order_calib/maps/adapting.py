@@ -30,7 +30,7 @@ _TOLERANCE = 1e-4
 _DOUBT = 2
 # The calibrator has an error of its own, which a weak classifier magnifies. It doubles a shift's
 # variance where the fit's rows, times the share of a class's variance that the scores explain, come
-# to this.
+# to this. Within calibration splits, fits of 200 rows still lost over 5 % to chance at half of it.
 _ROWS_TO_TRUST = 40
 
 
