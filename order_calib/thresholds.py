@@ -30,6 +30,8 @@ ONE_LABEL_AT_A_TIME = (
     "A threshold takes one label a row. For multi-label rows, take one label at a time, as in "
     "logits[:, 0] and labels[:, 0]. For one-hot labels, pass their argmax."
 )
+_TOO_OFTEN_WRONG = "Even the most confident of them are wrong too often. Use a better classifier"
+_TOO_ALIKE = "That is too few to show that the most confident are safe. Bring more examples"
 _reads_rows = reads_rows(
     multilabel=ONE_LABEL_AT_A_TIME,
     sample_weight="A promise comes from counting rows, so bring rows like those to be served.",
@@ -121,6 +123,8 @@ def for_error(
     fewest = math.ceil(math.log1p(-confidence) / math.log1p(-error))
 
     def search(rows: Scored, effect: float) -> _Found:
+        if not len(rows.label):
+            return _Found(math.inf, "No row is predicted as this class, so none is answered.")
         levels, answered, wrong = answers(rows)
         # As counts of independent rows, each rounded against the promise.
         right = ((answered - wrong) / effect).floor().long()
@@ -129,7 +133,7 @@ def for_error(
         cause = f"That takes {fewest} right answers at the least. Bring more rows"
         if len(rows.label) >= fewest * effect:
             last = _last_passed(right + wrong, wrong, error, 1 - confidence)
-            cause = "Even the most confident of them are wrong too often. Use a better classifier"
+            cause = _TOO_ALIKE if effect > 1 else _TOO_OFTEN_WRONG
         if last is not None:
             # Midway to the next level, and far enough above it that no server lets that pass.
             # Past the last level, the midpoint leaves the server's margin.
@@ -139,8 +143,8 @@ def for_error(
             return _Found(threshold, counted=counted, failed=rows.prediction != rows.label)
         return _Found(
             math.inf,
-            f"{_counted(rows, effect)} cannot promise an error of at most {error} at any "
-            f"threshold, so nothing is answered. {cause}, or allow more error.",
+            f"{_counted(rows, effect)} cannot promise an error of at most {error}, so nothing is "
+            f"answered. {cause}, or allow more error.",
         )
 
     return _thresholds(batch, search, "prediction" if per_class else None)

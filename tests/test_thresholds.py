@@ -170,7 +170,7 @@ def test_a_class_with_too_few_rows_promises_nothing():
     x = torch.cat([x, torch.full((3000, 2), -30.0)], 1)
     with pytest.warns(UserWarning, match="Class 3: These 0 rows.*other classes, 1 fail"):
         assert (for_coverage(x, labels, per_class=True) == 0).tolist() == [0, 0, 0, 1, 1]
-    with pytest.warns(UserWarning, match="Class 3: These 0 rows"):
+    with pytest.warns(UserWarning, match="Class 3: No row is predicted"):
         assert for_error(x, labels, 0.2, per_class=True).isinf().tolist() == [0, 0, 0, 1, 1]
 
 
@@ -199,3 +199,18 @@ def test_rows_that_a_server_may_take_for_a_tie_are_answered_together_or_not_at_a
     z = torch.tensor([2.0] * 500 + [2.0 - 1e-6] * 500)
     threshold = for_error(z, [1] * 500 + [0] * 500, 0.05)
     assert (z[-1] + SERVING_ERROR / 2).sigmoid() < threshold
+
+
+def test_a_class_that_is_never_predicted_is_named_as_the_cause():
+    z = -1 - torch.rand(500)
+    with pytest.warns(UserWarning, match="Class 1: No row is predicted as this class"):
+        found = oc.thresholds.for_error(z, torch.zeros(500).long(), per_class=True)
+    assert found[1] == math.inf
+
+
+def test_rows_that_err_together_are_not_blamed_on_the_classifier():
+    # Two images of a hundred are wrong all over, so independent rows would promise 4 %.
+    labels = (torch.arange(100) < 2).long()[:, None].expand(100, 50)
+    logits = torch.tensor([1.0, 0.0]).expand(100, 50, 2) + torch.randn(100, 50, 1)
+    with pytest.warns(UserWarning, match="independent ones.*Bring more examples"):
+        assert oc.thresholds.for_error(logits, labels, 0.04) == math.inf

@@ -180,7 +180,7 @@ def _check(split: Split, request: Request, advice: str) -> None:
         split.notes.append("The scores are logarithms of probabilities, by their name.")
         advice = f"{what} is read as their logarithms, by its name. {advice}"
     elif request.probabilities:
-        advice = f"{_PERCENTAGES} {advice}"
+        advice = f"{_PERCENTAGES} Take the exponential of logarithms. {advice}"
     with split.explaining(probabilities=advice):
         batch = split.batch(request).judged()
     in_percent = (is_distribution(chunk.scores / 100).all() for chunk in batch.chunks())
@@ -196,7 +196,8 @@ def check_outputs(args: Namespace) -> None:
         for other in used:
             is_link = output.exists() and other.exists() and output.samefile(other)
             if is_link or output.resolve().is_relative_to(other.resolve()):
-                raise ValueError(f"{other} would be overwritten. Choose another name for {output}.")
+                harm = "gain a file" if other.is_dir() else "be overwritten"
+                raise ValueError(f"{other} would {harm}. Choose another name for {output}.")
         writing.check_writable(output)
         used.append(output)
     if given("plot"):
