@@ -43,6 +43,11 @@ def label(value):
     return "-".join(map(str, value.values())) if isinstance(value, dict) else str(value)
 
 
+def last_step(out):
+    """The name of the step that made `out`, which torch 2.9 knows only while `out` lives."""
+    return out.grad_fn.name()
+
+
 def rows_for(width):
     """Enough rows for a full tile and a ragged one, where that is cheap."""
     return max(2, min(37, 6000 // width))

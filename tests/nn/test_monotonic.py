@@ -10,7 +10,7 @@ import order_calib as oc
 from order_calib.reference import panels
 from order_calib.runtime import backends
 from tests.ops.test_integrate import should_fuse
-from tests.samples import DTYPES, assert_same_bits
+from tests.samples import DTYPES, assert_same_bits, last_step
 
 METHODS = ["forward", "derivative", "with_derivative", "inverse"]
 
@@ -224,7 +224,7 @@ def test_the_kernels_follow_the_reference(native, hidden, activation, method, dt
     module = Calling(f, method).to(dtype)
     inputs = 2 * torch.randn(3, 23, dtype=dtype), torch.randn(3, 1, 3, dtype=dtype)
     actual = module.with_gradients(*inputs)
-    is_fused = "Monotonic" in f(*inputs).grad_fn.name()
+    is_fused = "Monotonic" in last_step(f(*inputs))
     assert is_fused == should_fuse(native, hidden, activation, dtype)
     with backends.use(backends.REFERENCE):
         expected = module.with_gradients(*inputs)

@@ -7,7 +7,7 @@ from torch import nn
 import order_calib as oc
 from order_calib.reference import quadrature
 from order_calib.runtime import backends
-from tests.samples import DTYPES, assert_close_by_row, assert_same_bits
+from tests.samples import DTYPES, assert_close_by_row, assert_same_bits, last_step
 
 
 def should_fuse(backend, hidden, activation, dtype):
@@ -128,7 +128,7 @@ def test_the_kernels_follow_the_reference(native, hidden, activation, dtype):
         torch.randn(3, 23),
     )
     actual = module.with_gradients(inputs, grad)
-    is_fused = "Integrate" in module(*inputs).grad_fn.name()
+    is_fused = "Integrate" in last_step(module(*inputs))
     assert is_fused == should_fuse(native, hidden, activation, dtype)
     with backends.use(backends.REFERENCE):
         expected = module.with_gradients(inputs, grad)

@@ -10,7 +10,7 @@ import order_calib as oc
 from order_calib.runtime import backends
 from tests.nn.test_monotonic import METHODS, Calling
 from tests.ops.test_integrate import Integral
-from tests.samples import DTYPES, assert_same_bits
+from tests.samples import DTYPES, assert_same_bits, last_step
 
 # Whole and broken vectors, strips and warps, and layers too wide for the dense CUDA kernel.
 HIDDEN = [(32, 40), (50, 50), (64, 65), (97, 33), (24, 113), (128, 128), (65,), (128,), (70, 1)]
@@ -37,7 +37,7 @@ def test_integrals_follow_the_reference(native, hidden, steps, dtype):
     inputs = [3 * torch.randn(shape, dtype=dtype) for shape in (11, 11, (11, 2))]
     inputs[1][:3], inputs[0][3] = 0, inputs[1][3]
     actual = module.with_gradients(inputs, grad)
-    assert "Integrate" in module(*inputs).grad_fn.name()
+    assert "Integrate" in last_step(module(*inputs))
     with backends.use(backends.REFERENCE):
         expected = module.with_gradients(inputs, grad)
     assert_near(actual, expected, 1e-4 if dtype == torch.float32 else 1e-12)
@@ -50,7 +50,7 @@ def test_a_monotonic_network_follows_the_reference(native, hidden, method):
     x = torch.cat([3 * torch.randn(9), torch.tensor([0, 40, -900, 3e4])]).double()
     context = torch.randn(len(x), 2, dtype=torch.float64)
     actual = module.with_gradients(x, context)
-    assert "Monotonic" in module.f(x, context).grad_fn.name()
+    assert "Monotonic" in last_step(module.f(x, context))
     with backends.use(backends.REFERENCE):
         assert_near(actual, module.with_gradients(x, context), 1e-9)
 

@@ -8,7 +8,7 @@ from order_calib.runtime import backends
 from tests.nn.test_monotonic import METHODS, Calling, assert_never_falls, tripled
 from tests.ops.test_integrate import Integral
 from tests.ops.test_sweep import assert_near
-from tests.samples import DTYPES
+from tests.samples import DTYPES, last_step
 
 # The first is multiplied, and the others are swept up to their third layer.
 HIDDEN = [(7, 13, 4), (40, 41, 128), (50, 113, 1), (24, 50, 37)]
@@ -26,7 +26,7 @@ def test_integrals_follow_the_reference(hidden, dtype):
     module, grad = Integral(hidden, 2, 70, "relu").to(dtype), torch.randn(70)
     inputs = [torch.randn(shape, dtype=dtype) for shape in (70, 70, (70, 2))]
     actual = module.with_gradients(inputs, grad)
-    assert "Integrate" in module(*inputs).grad_fn.name()
+    assert "Integrate" in last_step(module(*inputs))
     with backends.use(backends.REFERENCE):
         expected = module.with_gradients(inputs, grad)
     assert_near(actual, expected, 1e-4 if dtype == torch.float32 else 1e-12)
@@ -38,7 +38,7 @@ def test_a_monotonic_network_follows_the_reference(hidden, method):
     module = Calling(oc.nn.Monotonic(hidden, context_features=2), method).double()
     inputs = [torch.randn(shape, dtype=torch.float64) for shape in (70, (70, 2))]
     actual = module.with_gradients(*inputs)
-    assert "Monotonic" in module.f(*inputs).grad_fn.name()
+    assert "Monotonic" in last_step(module.f(*inputs))
     with backends.use(backends.REFERENCE):
         assert_near(actual, module.with_gradients(*inputs), 1e-9)
 
