@@ -177,7 +177,7 @@ def _thresholds(batch: Batch, search: Callable[[Scored, float], _Found], by: str
         if found.trouble:
             troubles.append(f"Class {number}: {found.trouble}" if by else found.trouble)
     if troubles:
-        more = f" Of the other classes, {len(troubles) - 1} fail too." if troubles[1:] else ""
+        more = f" Of the other classes, {len(troubles) - 1} fail too." if len(troubles) > 1 else ""
         warnings.warn(troubles[0] + more, stacklevel=4)
     return torch.tensor(thresholds, dtype=torch.float64, device="cpu") if by else thresholds[0]
 
@@ -246,7 +246,8 @@ def _chances_of_so_few(answered: Tensor, wrong: Tensor, rate: float) -> Tensor:
     sizes, misses = (functional.pad(t, (1, 0)).diff() for t in (answered, wrong))
     trials = torch.arange(int(answered[-1]), device="cpu")
     errs = trials < (answered - sizes + misses).repeat_interleave(sizes)
-    n, k = trials.double(), errs.cumsum(0).double()
+    n = trials.double()
+    k = errs.cumsum(0).double()
     ways = (n + 1).lgamma() - (k + 1).lgamma() - (n - k + 1).lgamma()
     terms = (ways + k * math.log(rate) + (n - k) * math.log1p(-rate)).exp()
     return functional.pad(terms * (errs.double() - rate), (1, 0), value=1).cumsum(0)[answered]

@@ -58,7 +58,8 @@ def run_fit(args: Namespace) -> Result:
     elif args.plot:
         raise ValueError("There are too few independent rows to hold any out for --plot.")
     else:
-        result, table = {}, ""
+        result = {}
+        table = ""
         scored = "There are too few independent rows to hold any out, so nothing was scored."
 
     oc.save(calibrator, args.output)

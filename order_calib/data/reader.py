@@ -1,7 +1,6 @@
 """The one reader: from scores and labels, as people bring them, to checked rows."""
 
 import copy
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -195,9 +194,9 @@ class Batch:
 
     def judged(self) -> "Batch":
         """For a batch that is the whole input: checks each row, and then all of them together."""
-        found = functools.reduce(
-            Resemblance.plus, map(self.resemblance, self.chunks()), Resemblance()
-        )
+        found = Resemblance()
+        for chunk in self.chunks():
+            found = found.plus(self.resemblance(chunk))
         found.check(self.description.probabilities)
         return self
 

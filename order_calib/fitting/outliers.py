@@ -54,7 +54,7 @@ def without_outliers(
         rest = selected(summary, ~far)
     places = summary.places[far].tolist()
     names = ", ".join(f"{place_name(*where)}row {row}" for *where, row in places[:_ROWS_NAMED])
-    more = f" and {len(places) - _ROWS_NAMED} more" if places[_ROWS_NAMED:] else ""
+    more = f" and {len(places) - _ROWS_NAMED} more" if len(places) > _ROWS_NAMED else ""
     notes.append(
         f"Left out {names.lower().replace(':', '')}{more}, where the label's score is "
         f"{deepest[last]:.4g} or more under the top. No other is more than {deepest[last + 1]:.4g} "

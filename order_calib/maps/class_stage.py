@@ -25,7 +25,8 @@ class ClassStage(KernelMap):
 
     def __init__(self, first: RankSlopes, full: bool) -> None:
         super().__init__()
-        self.first, self.full = first, full
+        self.first = first
+        self.full = full
         self.register_buffer("log_softness", torch.zeros(()))
         self.bias = nn.Parameter(torch.zeros(first.num_classes))
         self.diagonal = nn.Parameter(torch.zeros(first.num_classes))

@@ -27,7 +27,8 @@ class Curves(KernelMap):
         super().__init__()
         checks.check_count("num_labels", num_labels, 1, checks.MAX_CLASSES)
         checks.check_count("num_knots", num_knots, 0, MAX_KNOTS)
-        self.num_labels, self.num_knots = num_labels, num_knots
+        self.num_labels = num_labels
+        self.num_knots = num_knots
         self.register_buffer("knots", torch.zeros(num_knots))
         self.register_buffer("offsets", torch.zeros(num_labels))
         self.log_slopes = nn.Parameter(torch.zeros(num_labels, num_knots + 1))

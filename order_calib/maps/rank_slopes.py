@@ -10,7 +10,8 @@ from order_calib.ops.serve_rows import Reading, serve_rows
 from order_calib.reference.rank_slopes import CLASS_WEIGHTS, Sizes, Weights
 from order_calib.runtime import checks, torch_private
 
-MAX_SEGMENTS, MAX_RAMPS = 64, 64
+MAX_SEGMENTS = 64
+MAX_RAMPS = 64
 # Up to this width, temperature scaling is served fastest with a sort.
 _WORTH_SORTING = 128
 
@@ -41,7 +42,10 @@ class RankSlopes(KernelMap):
         checks.check_count(
             "class_gaps", sizes.class_gaps, 0, min(sizes.segments, (head or num_classes) - 1)
         )
-        self.num_classes, self.head, self.sizes, self.by_class = num_classes, head, sizes, by_class
+        self.num_classes = num_classes
+        self.head = head
+        self.sizes = sizes
+        self.by_class = by_class
         self.register_buffer(
             "knots", torch.zeros(sizes.segments + 1 + sizes.row_ramps, dtype=torch.int64)
         )

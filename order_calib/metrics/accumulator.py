@@ -39,7 +39,8 @@ class Accumulator:
     def update(self, logits: Any, labels: Any, sample_weight: Any = None) -> "Accumulator":
         """Adds a batch. One that is refused adds nothing."""
         batch = Batch(self._description, logits, labels, sample_weight)
-        total, resemblance = self._sums, self._resemblance
+        total = self._sums
+        resemblance = self._resemblance
         for chunk in batch.chunks():
             rows, classes = scoring.score(batch, chunk)
             sums = {name: terms.sum() for name, terms in rows.weighted().items()}
@@ -48,7 +49,8 @@ class Accumulator:
                 sums["classes"] = add_up(classes, self._edges)
             total = _add(total, sums)
             resemblance = resemblance.plus(batch.resemblance(chunk))
-        self._sums, self._resemblance = total, resemblance
+        self._sums = total
+        self._resemblance = resemblance
         return self
 
     def merge(self, other: "Accumulator") -> "Accumulator":
@@ -59,7 +61,8 @@ class Accumulator:
                 f"{self.bins, self.classwise} and {other.bins, other.classwise}."
             )
         resemblance = self._resemblance.plus(other._resemblance)
-        self._sums, self._resemblance = _add(self._sums, other._sums), resemblance
+        self._sums = _add(self._sums, other._sums)
+        self._resemblance = resemblance
         return self
 
     def gathered(self, group: Any = None) -> "Accumulator":

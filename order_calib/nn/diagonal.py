@@ -155,15 +155,19 @@ class Diagonal(TableMap):
         self.dim = dim
         self.first_knot, self.exponent = _checked_knots(math.floor(low / 2.0**exponent), exponent)
         self._count = math.ceil(high / 2.0**exponent) - self.first_knot
-        self.bounds, self.panels, self.slope = (low, high), panels, slope
-        self.hidden, self.activation = hidden_widths(hidden), activation
+        self.bounds = (low, high)
+        self.panels = panels
+        self.slope = slope
+        self.hidden = hidden_widths(hidden)
+        self.activation = activation
         self.integrand = Integrand(hidden, activation=activation)
         for parameter in self.integrand.net[-1].parameters():
             nn.init.zeros_(parameter)
 
     def locate_panels(self) -> Panels:
         low, high = self.bounds
-        step, unit = 2.0**self.exponent, (high - low) / (2 * _REACH)
+        step = 2.0**self.exponent
+        unit = (high - low) / (2 * _REACH)
         first_edge = (self.first_knot * step - (low + high) / 2) / unit
         return Panels(
             self.first_knot, self.exponent, self._count, self.slope, first_edge, step / unit
@@ -184,5 +188,6 @@ class Diagonal(TableMap):
 def secants(module: TableMap, knots: Tensor, slope: Tensor | float, shortest: float) -> Tensor:
     """An elementwise map's slopes between knots, as multiples of `slope`. It is 1 at a tie."""
     images = module(knots)
-    rises, gaps = images[..., :-1] - images[..., 1:], knots[..., :-1] - knots[..., 1:]
+    rises = images[..., :-1] - images[..., 1:]
+    gaps = knots[..., :-1] - knots[..., 1:]
     return (rises + shortest) / (gaps * slope + shortest)

@@ -79,7 +79,8 @@ def bare_layers(
         if bias is None or (weight.shape, bias.shape) != ((outputs, widths[place]), (outputs,)):
             return None
         found += weight, bias
-    device, dtype = x.device, checks.result_type(x)
+    device = x.device
+    dtype = checks.result_type(x)
     for t in found:
         if type(t) not in torch_private.PLAIN_TENSORS or t.device != device:
             return None

@@ -145,7 +145,8 @@ class MonotonicTransform(Transform):
 
     def __init__(self, module: Monotonic, context: Tensor | None, cache_size: int = 0) -> None:
         super().__init__(cache_size=cache_size)
-        self.module, self.context = module, context
+        self.module = module
+        self.context = context
 
     @property
     def inv(self) -> Transform:

@@ -27,7 +27,8 @@ class SortedMap(Map):
         checks.check_count("num_classes", num_classes, 1, checks.MAX_CLASSES)
         if head is not None:
             checks.check_count("head", head, 1, checks.MAX_HEAD)
-        self.num_classes, self.dim = num_classes, dim
+        self.num_classes = num_classes
+        self.dim = dim
         self.head = useful_head(head, num_classes)
 
     def slopes(self, x: Tensor, values: Tensor, indices: Tensor) -> Tensor:
@@ -57,7 +58,8 @@ class SortedMap(Map):
     def write(self, x: Tensor, m: Tensor, order: Tensor | None, *, softplus: bool) -> Tensor:
         """Scales the gaps of `x` by `m`. The arguments are those of `map_rows` or `map_head`."""
         # The kernels trust these two, and a hook or a replaced network may have changed them.
-        shape, dtype = x.shape if order is None else order.shape, checks.result_type(x)
+        shape = x.shape if order is None else order.shape
+        dtype = checks.result_type(x)
         if m.shape != shape or m.dtype != dtype:
             m = m.to(dtype).expand(shape)
         checks.check_same_device("the module", m, "its input", x)

@@ -55,7 +55,8 @@ class Features(Op):
     def forward(
         self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        (x,), (ranks,) = inputs, options
+        (x,) = inputs
+        (ranks,) = options
         if not ranks:
             out = fresh(x, checks.result_type(x))
             launch_dense(backend, "features", x, out=out)

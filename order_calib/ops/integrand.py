@@ -108,7 +108,8 @@ def launch_backward(
     wants_context, *wants_layers = wanted[-1 - len(network) :]
     for_layers = fresh_gradients(network, wants_layers)
     for_context = for_shift = None
-    first_weight, for_first_weight = network[0], for_layers[0]
+    first_weight = network[0]
+    for_first_weight = for_layers[0]
     if context is not None and (wants_context or wants_layers[0]):
         for_shift = context.new_empty((*shape, len(first_weight)))
     launch(

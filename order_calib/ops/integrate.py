@@ -68,7 +68,8 @@ class Integrate(Op):
         self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         upper, _, context, *network = inputs
-        out, shift = fresh(upper), integrands.find_shift(context, network)
+        out = fresh(upper)
+        shift = integrands.find_shift(context, network)
         _launch(backend, (*inputs, shift), options, out=out)
         return out, shift
 

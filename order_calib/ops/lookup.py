@@ -48,7 +48,8 @@ class Lookup(Op):
     ) -> Tensors:
         x, table = inputs
         dim = options[0]
-        out, top = fresh(x, table.dtype), None
+        out = fresh(x, table.dtype)
+        top = None
         finds_tops = (
             backend
             and dim == x.ndim - 1

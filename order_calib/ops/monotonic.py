@@ -57,7 +57,8 @@ class Monotonic(Op):
         self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         x, _, _, _, context, *network = inputs
-        out = x.new_empty((2, *x.shape)) if options[0] == "both" else fresh(x)
+        result = options[0]
+        out = x.new_empty((2, *x.shape)) if result == "both" else fresh(x)
         shift = integrands.find_shift(context, network)
         crossings = x.new_empty((*x.shape, ask(x.device, "crossing_size"))) if training else None
         _launch(backend, (*inputs, shift, crossings), options, out=out)
@@ -68,7 +69,8 @@ class Monotonic(Op):
     ) -> Gradients:
         x, affine, _, _, context, *network, _, _ = saved
         for_x = fresh(x)
-        for_affine = x.new_empty((*x.shape, 2)) if wanted[1] else None
+        wants_affine = wanted[1]
+        for_affine = x.new_empty((*x.shape, 2)) if wants_affine else None
         launch = functools.partial(
             _launch, backend, saved, options, grad_x=for_x, grad_affine=for_affine
         )

@@ -33,7 +33,9 @@ def unpack_options(options: Options) -> dict[str, Any]:
 
 def order_type(width: int) -> torch.dtype:
     """The narrowest type that holds any class."""
-    return torch.uint8 if width <= 2**8 else torch.uint16 if width <= 2**16 else torch.int32
+    if width <= 2**8:
+        return torch.uint8
+    return torch.uint16 if width <= 2**16 else torch.int32
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,7 +108,8 @@ def launch_backward(
     grad_x = fresh(x) if want_x else None
     grad_m = None
     # The kernels sum over all rows or none. Any other broadcast is summed here.
-    partial = m.shape != x.shape and m.numel() != x.shape[options[0]]
+    dim = options[0]
+    partial = m.shape != x.shape and m.numel() != x.shape[dim]
     if want_m:
         grad_m = fresh(grad if partial else m)
     launch(backend, kernel, options, x=x, m=m, order=order, grad=grad, out=grad_x, grad_m=grad_m)

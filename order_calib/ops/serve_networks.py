@@ -20,7 +20,8 @@ class ServeNetworks(Op):
     option_schema = "int[] hidden, int members, bool sees_sorted, float spread, float share"
 
     def supports(self, inputs: Tensors, options: Options) -> bool:
-        x, hidden = inputs[0], tuple(options[0])
+        x = inputs[0]
+        hidden = tuple(options[0])
         return layers.may_fuse(hidden) and bool(
             ask(x.device, "serves_networks", width=operator.index(x.shape[-1]), hidden=hidden)
         )
@@ -33,7 +34,8 @@ class ServeNetworks(Op):
     ) -> Tensors:
         x, weights = inputs
         hidden, members, sees_sorted, spread, share = options
-        out, width = fresh(x, weights.dtype), x.shape[-1]
+        out = fresh(x, weights.dtype)
+        width = x.shape[-1]
         if backend is not None:
             backend.launch(
                 "serve_networks",

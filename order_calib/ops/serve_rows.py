@@ -75,7 +75,7 @@ class ServeRows(Op):
 
     def supports_backward(self, saved: Tensors, options: Options, wanted: Wanted) -> bool:
         """The kernel gives the scores' gradient from the logits', with no class stage between."""
-        *_, bias, _, _, _ = saved
+        *_, bias, _diagonal, _mixing, _shift = saved
         as_probabilities = options[-1]
         if any(wanted[1:]) or as_probabilities or bias is not None:
             return False
@@ -94,7 +94,8 @@ class ServeRows(Op):
     def backward(
         self, backend: Runner, grad: Tensor, saved: Tensors, options: Options, wanted: Wanted
     ) -> Gradients:
-        x, grads = saved[0], fresh_gradients(saved, wanted)
+        x = saved[0]
+        grads = fresh_gradients(saved, wanted)
         fields = {
             "x": x.contiguous(),
             "grad": in_type(checks.result_type(x), grad),
@@ -137,7 +138,7 @@ class ServeRows(Op):
 
 
 def _ask(question: str, inputs: Tensors, options: Options) -> bool:
-    x, mixing = inputs[0], inputs[-2]
+    x, *_, mixing, _shift = inputs
     dim, head, segments = options[:3]
     return bool(
         ask(

@@ -91,7 +91,8 @@ def _run(backend: Runner, inputs: Tensors, options: Options, grad: Tensor | None
     if backend is None:
         return out
     outer, columns, inner = (z.numel(), 1, 1) if dim is None else split_shape(z.shape, dim)
-    labels, pieces = offsets.numel(), knots.numel() + 1
+    labels = offsets.numel()
+    pieces = knots.numel() + 1
     paired = (labels, columns) == (1, 2)
     # The kernels trust these sizes, and a caller may have replaced a tensor.
     if (

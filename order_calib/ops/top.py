@@ -20,7 +20,8 @@ class Top(Op):
     def forward(
         self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
-        (x,), (k,) = inputs, options
+        (x,) = inputs
+        (k,) = options
         indices = x.new_empty((*x.shape[:-1], k), dtype=torch.int64)
         launch_dense(backend, "top", x, k=k, indices=indices)
         return (indices,)

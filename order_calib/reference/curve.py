@@ -14,6 +14,11 @@ LEAST_PROBABILITY = torch.finfo(torch.float32).tiny
 OVERSHOOT = 1e-3
 
 
+def is_valid(x: Tensor, probabilities: bool) -> Tensor:
+    """Whether each score can be served. One that cannot makes its row NaN."""
+    return (x < math.inf) & (x >= -OVERSHOOT) if probabilities else x < math.inf
+
+
 def log_odds(probabilities: Tensor) -> Tensor:
     """Finite from 0 to 1, and NaN outside."""
     sides = torch.stack([probabilities, 1 - probabilities])
@@ -55,7 +60,7 @@ def two_columns(
     x: Tensor, curves: tuple[Tensor, Tensor, Tensor], probabilities: bool, mask_level: float
 ) -> Tensor:
     """Maps the difference of two classes' logits, along the last axis. The larger result is 0."""
-    valid = (x < math.inf) & (x >= -OVERSHOOT) if probabilities else x < math.inf
+    valid = is_valid(x, probabilities)
     live = x > (-math.inf if probabilities else mask_level)
     largest = torch.finfo(x.dtype).max
     first, second = torch.where((live & valid).all(-1, keepdim=True), x, 1.0).split(1, -1)

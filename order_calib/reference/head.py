@@ -21,7 +21,8 @@ def top(x: Tensor, k: int) -> Tensor:
     if torch.onnx.is_in_onnx_export():
         return indices
     # topk may pick any of the ties at its edge. Pick again by class: all above it, then the first.
-    edge, width = values[..., -1:], x.shape[-1]
+    edge = values[..., -1:]
+    width = x.shape[-1]
     earliness = torch.arange(width, 0, -1, dtype=torch.int32, device=x.device)
     tied = (x == edge) | (x.isnan() & edge.isnan())
     above = (x > edge) | x.isnan()
@@ -36,7 +37,8 @@ def tail(x: Tensor, indices: Tensor, heights: Tensor, slope: Tensor, edge: Tenso
     The edge is the head's last logit, in the type of the heights. Its gradient largely cancels
     against theirs, which must not happen in a half type.
     """
-    x, base = x.to(heights.dtype), heights[..., -1:]
+    x = x.to(heights.dtype)
+    base = heights[..., -1:]
     largest = torch.finfo(x.dtype).max
 
     def line(v: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ def map_rows(
     """The twin of `ops.map_rows.map_rows`."""
     x = x.to(m.dtype)
     values, indices = sort(x) if indices is None else (x.gather(-1, indices), indices)
-    top, slopes = values[..., :1], m[..., :-1]
+    top = values[..., :1]
+    slopes = m[..., :-1]
     offset = torch.full_like(top, -MARGIN) if zero_top else top
     m = torch.cat([centred_softplus(slopes) if softplus else slopes, offset], -1)
     out = cumsum_unsort(functional.threshold(values, MASK_LEVEL, -math.inf), indices, m)
@@ -83,7 +84,8 @@ def mean_slopes(seen: Tensor, weights: Tensor, members: int, hidden: Sequence[in
 
     `weights` holds each member's weights and biases in turn.
     """
-    width, rest = seen.shape[-1], weights.view(members, -1)
+    width = seen.shape[-1]
+    rest = weights.view(members, -1)
     values = seen.reshape(-1, width).expand(members, -1, -1)
     for layer, (before, after) in enumerate(itertools.pairwise([width, *hidden, width])):
         weight, bias, rest = rest.tensor_split([after * before, after * before + after], 1)

@@ -15,7 +15,8 @@ Result = Literal["value", "derivative", "both", "inverse"]
 # The orders of derivatives that the inverse has.
 _INVERSE_ORDERS = 2
 # kFlatRise and kHalvings in csrc/core/monotonic.h.
-_FLAT_RISE, _HALVINGS = 4096, 14
+_FLAT_RISE = 4096
+_HALVINGS = 14
 
 
 def monotonic(
@@ -33,13 +34,15 @@ def monotonic(
     `affine` holds the offset and the scale's logarithm for each context. It and `context`
     broadcast to `x` but for their last axis. `rows` is `equal_rows`, in the shape of `x`.
     """
-    shape, x = x.shape, x.reshape(-1)
+    shape = x.shape
+    x = x.reshape(-1)
     affine = torch.stack([affine[..., 0], affine[..., 1].exp()], -1)
     offset, scale = affine.expand(*shape, 2).reshape(-1, 2).unbind(1)
     if context is not None and rows is not None:
         rows = rows.reshape(-1)
         shared = affine.detach().reshape(-1, 2).index_select(0, rows)
-        offset, scale = _with_values(offset, shared[:, 0]), _with_values(scale, shared[:, 1])
+        offset = _with_values(offset, shared[:, 0])
+        scale = _with_values(scale, shared[:, 1])
         context = context.expand(*shape, context.shape[-1]).reshape(-1, context.shape[-1])
 
     is_negative = x < (offset if result == "inverse" else 0)
@@ -86,7 +89,8 @@ def _invert(table: "_Table", goal: Tensor, base: Tensor, scale: Tensor) -> Tenso
 
     # Newton steps of no length: each gives the root one more order of its derivatives.
     panel = table.panel(index)
-    root, goal = torch.where(found, root, panel.start), torch.where(found, goal, 0.0)
+    root = torch.where(found, root, panel.start)
+    goal = torch.where(found, goal, 0.0)
     slope = (scale * panel.smooth(root)[1]).detach().clamp(min=least(root))
     for _ in range(_INVERSE_ORDERS):
         miss = goal - base - scale * panel.smooth(root)[0]
@@ -128,17 +132,22 @@ class _Table:
         context: Tensor | None,
         rows: Tensor | None,
     ) -> None:
-        self.integrand, self.floor, self.grid, self.context = integrand, floor, grid, context
+        self.integrand = integrand
+        self.floor = floor
+        self.grid = grid
+        self.context = context
         self.nodes = nodes(grid, side)
         self.edges = self.nodes[::2]
-        self.count, self.most = 0, count_panels(grid)
+        self.count = 0
+        self.most = count_panels(grid)
         self.parts: list[Tensor] = []
         is_negative = (side < 0).long()
         if rows is None:
             self.sides = 1 - 2 * torch.arange(2, dtype=side.dtype, device=side.device)
             self.own = self.shared = is_negative
         else:
-            self.sides, self.own = side, torch.arange(side.shape[0], device=side.device)
+            self.sides = side
+            self.own = torch.arange(side.shape[0], device=side.device)
             curves = 2 * rows + is_negative
             chosen = self.own.repeat(2).scatter(0, curves, self.own)
             self.shared = chosen.index_select(0, curves)
@@ -155,7 +164,8 @@ class _Table:
         self.parts.extend(
             quadrature.in_chunks(_evaluate, self.integrand, new, self.sides, self.context)
         )
-        self.count, values = count, torch.cat(self.parts) + self.floor
+        self.count = count
+        values = torch.cat(self.parts) + self.floor
         self.at_edges = values[::2]
         self.means = simpson(values[:-1:2], values[1::2], values[2::2])
         widths = self.edges[1 : count + 1] - self.edges[:count]
@@ -180,7 +190,8 @@ class _Table:
         return self._panel(index, lambda table, index: _pick(table.detach(), index, self.shared))
 
     def _panel(self, index: Tensor, pick: Callable[[Tensor, Tensor], Tensor]) -> Panel:
-        is_line, after = index == self.count, (index + 1).clamp(max=self.count)
+        is_line = index == self.count
+        after = (index + 1).clamp(max=self.count)
         start, end = self.edges.index_select(0, index), self.edges.index_select(0, after)
         return Panel(
             start=start,

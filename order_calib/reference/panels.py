@@ -71,7 +71,8 @@ class Panel(NamedTuple):
 
     def integral(self, distance: Tensor) -> Tensor:
         """In a form that never decreases in floating point, and is not to be differentiated."""
-        (a, b), along = self.ends(), distance - self.start
+        a, b = self.ends()
+        along = distance - self.start
         rest = self.width - along
         crossed = self.width * self.mean / (1 + (rest / along + b) / (along / rest + a))
         inside = torch.minimum(self.total + crossed, self.next_total)
@@ -80,7 +81,8 @@ class Panel(NamedTuple):
 
     def smooth(self, distance: Tensor) -> tuple[Tensor, Tensor]:
         """The integral and its slope, in a form that has derivatives at the edges too."""
-        (a, b), along = self.ends(), distance - self.start
+        a, b = self.ends()
+        along = distance - self.start
         done = torch.where(self.is_line, 0.0, along / self.width)
         rest = 1 - done
         both = done * rest
@@ -94,7 +96,8 @@ class Panel(NamedTuple):
 
     def solve(self, integral: Tensor) -> Tensor:
         """The distance at which the integral has this value, or else the nearer edge."""
-        (a, b), missing = self.ends(), (integral - self.total).clamp(min=0)
+        a, b = self.ends()
+        missing = (integral - self.total).clamp(min=0)
         share = (missing / (self.width * self.mean)).clamp(max=1)
         linear = a * (1 - share) - b * share
         far = (linear * linear + 4 * share * (1 - share)).sqrt() + linear.abs()

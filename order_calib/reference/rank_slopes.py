@@ -17,7 +17,9 @@ CONTROLS = 3
 ABOVE, BELOW, BIAS = range(CONTROLS, CONTROLS + 3)
 CLASS_WEIGHTS = BIAS + 1
 # These only keep the arithmetic finite.
-_DEEPEST, _LEAST_RATIO, WIDEST_LOG = 1e30, 1e-12, 40.0
+_DEEPEST = 1e30
+_LEAST_RATIO = 1e-12
+WIDEST_LOG = 40.0
 
 
 class Sizes(NamedTuple):
@@ -80,7 +82,8 @@ class Features(NamedTuple):
 
 def bend_depths(depths: Tensor, bend: Tensor) -> tuple[Tensor, Tensor]:
     """The slopes of `log(1 + bend * depth) / bend` between knots, and its values at them."""
-    gaps, tangents = depths[..., 1:] - depths[..., :-1], 1 / (1 + bend.abs() * depths[..., :-1])
+    gaps = depths[..., 1:] - depths[..., :-1]
+    tangents = 1 / (1 + bend.abs() * depths[..., :-1])
     ratios = (bend.abs() * gaps * tangents).clamp(min=_LEAST_RATIO)
     secants = tangents * log1p(ratios) / ratios
     return secants, functional.pad((gaps * secants).cumsum(-1), (1, 0))
@@ -103,7 +106,8 @@ def features_of(depths: Tensor, classes: Tensor, ramp_knots: Tensor, weights: We
         gaps > 0, (held[..., 1:] - held[..., :-1]) / torch.where(gaps > 0, gaps, 1.0), 1.0
     )
     secants, bent = bend_depths(held, weights.bend)
-    logs, count = bent.log1p(), classes.shape[-1] - 1
+    logs = bent.log1p()
+    count = classes.shape[-1] - 1
     row_ramps = logs.index_select(-1, ramp_knots).clamp(*weights.row_edges.unbind(1))
     middles = (logs[..., :-1] + logs[..., 1:]) / 2
     return Features(

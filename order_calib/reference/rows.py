@@ -75,7 +75,8 @@ def cumsum_unsort(
     if anchor == "top":
         f = _walk(y, skipped, m[..., -1:], m[..., :-1], gate, activation)
     else:
-        offset, slopes = -m[..., -1:], m[..., :-1].flip(-1)
+        offset = -m[..., -1:]
+        slopes = m[..., :-1].flip(-1)
         f = 0.0 - _walk(-y.flip(-1), skipped.flip(-1), offset, slopes, gate, activation).flip(-1)
 
     f = torch.where(skipped, -math.inf, f)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from order_calib.reference import head as heads
 from order_calib.reference import rank_slopes
-from order_calib.reference.curve import LEAST_PROBABILITY, OVERSHOOT
+from order_calib.reference.curve import LEAST_PROBABILITY, is_valid
 from order_calib.reference.rank_slopes import Sizes, Weights
 from order_calib.reference.repair import repair
 from order_calib.reference.rows import sort
@@ -37,8 +37,7 @@ def serve_rows(
     """The twin of `ops.serve_rows.serve_rows`, along the last axis."""
     x = x.to(checks.result_type(x))
     largest = torch.finfo(x.dtype).max
-    valid = (x < math.inf) & (x >= -OVERSHOOT) if probabilities else x < math.inf
-    spoiled = ~valid.all(-1, keepdim=True)
+    spoiled = ~is_valid(x, probabilities).all(-1, keepdim=True)
     scores = torch.where(spoiled, 0.0, x)
     logits = scores.clamp(min=LEAST_PROBABILITY).log() if probabilities else scores
     masked = logits <= mask_level
@@ -63,7 +62,8 @@ def serve_rows(
 
     out = logits
     if head is not None:
-        base, below = heights[..., -1:], torch.where(masked, 0.0, values[..., -1:] - logits)
+        base = heights[..., -1:]
+        below = torch.where(masked, 0.0, values[..., -1:] - logits)
         line = base - below.clamp(max=largest) * slopes[..., -1:]
         kept = torch.where(scores < ranked[..., -1:], torch.minimum(line, just_under(base)), base)
         out = with_finite_gradient_of(line, kept)
@@ -85,7 +85,8 @@ def _slopes(
 ) -> Tensor:
     """The slope under each rank. With a head, the last is that of the tail."""
     ranks, ramp_knots = knots.split([sizes.segments + 1, sizes.row_ramps])
-    shape, width = values.shape, values.shape[-1]
+    shape = values.shape
+    width = values.shape[-1]
     values, live, indices = (t.reshape(-1, width) for t in (values, live, indices))
     depths = rank_slopes.known_depths(
         values[:, :1] - values.index_select(1, ranks), live.index_select(1, ranks)

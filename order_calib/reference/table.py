@@ -60,7 +60,9 @@ def line(log_temperature: Tensor) -> Tensor:
 def lookup(x: Tensor, table: Tensor, dim: int, first_knot: int, exponent: int) -> Tensor:
     """The twin of `ops.lookup.lookup`."""
     x = x.to(table.dtype)
-    step, panels, largest = 2.0**exponent, table.shape[0] - 2, torch.finfo(x.dtype).max
+    step = 2.0**exponent
+    panels = table.shape[0] - 2
+    largest = torch.finfo(x.dtype).max
     values, slopes = table.unbind(1)
     caps = torch.cat([values[1:], values.new_full((1,), largest)])
 
@@ -75,7 +77,8 @@ def lookup(x: Tensor, table: Tensor, dim: int, first_knot: int, exponent: int) -
         change = moved[:, 0][entry] + offset.detach() * moved[:, 1][entry]
         return with_gradient_of(change + (offset - offset.detach()) * slopes[entry], value)
 
-    live, top = x > MASK_LEVEL, x.detach().amax(dim, keepdim=True)
+    live = x > MASK_LEVEL
+    top = x.detach().amax(dim, keepdim=True)
     smooth = image(torch.where(live & (x < math.inf), x, 0.0))
     top_image = image(torch.where((top > MASK_LEVEL) & (top < math.inf), top, 0.0))
     ceiling = mask_ceiling(image(top.new_full((1,), MASK_LEVEL)), top_image)

@@ -17,7 +17,8 @@ _Op = TypeVar("_Op", bound=Op)
 OPS: list[Op] = []
 
 # The two routes that are not a backend's kernels.
-_REGISTERED, _REFERENCE = "registered", "reference"
+_REGISTERED = "registered"
+_REFERENCE = "reference"
 
 
 def dispatch(op: Op, inputs: Tensors, options: Options = ()) -> Tensors:
@@ -108,7 +109,8 @@ def differentiate(op: Op, ctx: Any, grad: Tensor | None, wanted: Wanted) -> Tens
     """The backward pass for what `remember` has kept, by the route that suits it now."""
     if grad is None:
         return [None] * len(wanted)
-    saved, options = ctx.saved_tensors, ctx.options
+    saved = ctx.saved_tensors
+    options = ctx.options
     route = _REFERENCE if torch.is_grad_enabled() else route_of((grad, *saved))
     if route == _REFERENCE or not op.supports_backward(saved, options, wanted):
         return op.reference_backward(grad, saved, options, wanted)

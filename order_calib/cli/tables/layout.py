@@ -107,7 +107,8 @@ def _header(found: list[Record], rows: list[Row], numeric: list[int]) -> tuple[R
     else:  # as in a file of labels
         full = [row for row in rows if any(row[1:]) or width == 1]
     # The best line so far, and its merit: whether it names a role, and how many names it has.
-    header, start = None, 0
+    header = None
+    start = 0
     merit = (False, 1)
     for _, end, cells in found:
         words = [cell for cell in cells if cell.strip()]
@@ -131,7 +132,8 @@ def _header(found: list[Record], rows: list[Row], numeric: list[int]) -> tuple[R
         fits = not any(cells[width:]) and not any(any(row[len(cells) :]) for row in rows)
         own_merit = (_has_role(telling), len(set(words)))
         if fits and own_merit >= merit and (_has_role(telling) or not (is_row or is_title)):
-            header, start = (cells + [""] * width)[:width], end
+            header = (cells + [""] * width)[:width]
+            start = end
             merit = own_merit
     return header, start
 

@@ -8,7 +8,7 @@ from order_calib.fitting.segments import Segments
 
 def choose(problem: Problem) -> Method:
     options = problem.options
-    name = problem.options.method
+    name = options.method
     if options.default_maps and problem.is_two_sided:
         moves_zero = options.keep_predictions is False
         if options.keep_predictions is None:

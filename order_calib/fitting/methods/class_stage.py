@@ -53,7 +53,7 @@ class ClassStageMethod(LinearMethod):
 
     def __init__(self, view: WholeRows, first: RankSlopesMethod, mixture: Mixture) -> None:
         problem = first.problem
-        width = first.problem.num_classes
+        width = problem.num_classes
         super().__init__(problem, view)
         self.first = first.build(mixture.used)
         self.start_name = "first stage" if mixture.used else first.start_name
