@@ -29,7 +29,7 @@ from order_calib.runtime.op import (
 def diagonal(x: Tensor, integrand: quadrature.Function, dim: int, panels: Panels) -> Tensors:
     """Builds a table from a positive function's means over the panels, and looks `x` up in it.
 
-    It returns the results and the table. Only the results may be differentiated.
+    It returns the results. Where no gradient is needed, the table follows them.
     """
     if fused := integrands.dispatch_fused(DIAGONAL, integrand, None, (x,), (dim, *panels)):
         return fused
@@ -47,7 +47,6 @@ class Diagonal(Op):
         "int dim, int first_knot, int exponent, int count, float slope, float first_edge, "
         f"float edge_step, {integrands.OPTION_SCHEMA}"
     )
-    results = 2
 
     def supports(self, inputs: Tensors, options: Options) -> bool:
         return integrands.has_kernel(inputs[0], options, "builds_table")

@@ -85,9 +85,7 @@ class ServeRows(Op):
         self, backend: Runner, inputs: Tensors, options: Options, training: bool
     ) -> Tensors:
         x = inputs[0].contiguous()
-        dtype = checks.result_type(x)
-        # With no keyword this takes half the time.
-        out = torch.empty_like(x) if x.dtype is dtype else fresh(x, dtype)
+        out = fresh(x, checks.result_type(x))
         _launch(backend, "serve_rows", inputs, options, {"x": x, "out": out})
         return (out,)
 

@@ -24,6 +24,8 @@ Samples = Iterator[tuple[Tensors, Options]]
 
 def fresh(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous tensor for a kernel to fill."""
+    if dtype in (None, like.dtype) and like.is_contiguous():
+        return torch.empty_like(like)  # keywords would cost half as much again
     return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
