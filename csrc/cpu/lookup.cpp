@@ -2,11 +2,9 @@
 #include "core/entry.h"
 #include "core/table.h"
 #include "cpu/dense.h"
-#include "cpu/pages.h"
-#include "cpu/parallel.h"
 #include "cpu/records.h"
+#include "cpu/runs.h"
 #include "cpu/stream.h"
-#include "cpu/tops.h"
 
 namespace oc::OC_TARGET {
 namespace {
@@ -159,20 +157,11 @@ class Worker {
   T *first_, *second_, *third_;
 };
 
-template <class T>
-size_t run(const LookupArgs& args, const Launch& launch) {
-  const Workers<Worker<T>, LookupArgs> workers(args, launch, ceil_div<int64_t>(args.count(), kRun),
-                                               args.count() / kLightWork);
-  if (workers.lacks_scratch()) return workers.scratch_bytes();
-  expect_writes(args.out.data, args.count() * element_size(args.out.dtype));
-  workers.run_and_sum(args.grad_table.data);
-  return workers.scratch_bytes();
-}
-
 }  // namespace
 
 size_t run_lookup(const LookupArgs& args, const Launch& launch) {
-  return args.x.dtype == DType::kFloat64 ? run<double>(args, launch) : run<float>(args, launch);
+  return args.x.dtype == DType::kFloat64 ? share_runs<Worker<double>>(args, launch)
+                                         : share_runs<Worker<float>>(args, launch);
 }
 
 OC_KERNEL(lookup, LookupArgs, run_lookup);

@@ -5,7 +5,7 @@
 #include "cpu/dense.h"
 #include "cpu/pages.h"
 #include "cpu/parallel.h"
-#include "cpu/tops.h"
+#include "cpu/runs.h"
 
 namespace oc::OC_TARGET {
 namespace {
@@ -113,12 +113,7 @@ size_t run(const LookupArgs& args, const Launch& launch) {
     temper_rows<T>(args, launch);
     return 0;
   }
-  const Workers<Worker<T>, LookupArgs> workers(args, launch, ceil_div<int64_t>(args.count(), kRun),
-                                               args.count() / kLightWork);
-  if (workers.lacks_scratch()) return workers.scratch_bytes();
-  expect_writes(args.out.data, args.count() * element_size(args.out.dtype));
-  workers.run_and_sum(args.grad_table.data);
-  return workers.scratch_bytes();
+  return share_runs<Worker<T>>(args, launch);
 }
 
 size_t run_temper(const LookupArgs& args, const Launch& launch) {

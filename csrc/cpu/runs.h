@@ -1,13 +1,25 @@
-// Gives each element of a run of the flat tensor a number of its row's, for the elementwise maps.
-// Both functions write up to a vector past the run.
+// The elementwise maps work on runs of the flat tensor. This shares the runs out, and gives each
+// element a number of its row's. Both functions that spread write up to a vector past the run.
 #pragma once
 
+#include "cpu/pages.h"
+#include "cpu/parallel.h"
 #include "cpu/simd.h"
 
 namespace oc::OC_TARGET {
 
 // The elements of a task.
 constexpr int kRun = 1024;
+
+template <class Worker>
+size_t share_runs(const LookupArgs& args, const Launch& launch) {
+  const Workers<Worker, LookupArgs> workers(args, launch, ceil_div<int64_t>(args.count(), kRun),
+                                            args.count() / kLightWork);
+  if (workers.lacks_scratch()) return workers.scratch_bytes();
+  expect_writes(args.out.data, args.count() * element_size(args.out.dtype));
+  workers.run_and_sum(args.grad_table.data);
+  return workers.scratch_bytes();
+}
 
 // For rows along the last axis. `by_row` starts with the row of the run's first element.
 template <class T>
